@@ -1,0 +1,9 @@
+"""Our own ONNX for the operators that paddle2onnx lacks or gets wrong: one module for each family."""
+
+import importlib
+import pkgutil
+
+for _family in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_family.name}")
+
+importlib.import_module(f"{__name__}.provisional").fill()

@@ -1,0 +1,72 @@
+"""Repairs that leave a program in which values only flow from results to operands."""
+
+from __future__ import annotations
+
+from converters.program import Block, Op, Program, Value
+
+# These in-place operators touch only running statistics or aliases, which inference never changes.
+_HARMLESS = ("batch_norm_", "sync_batch_norm_", "rnn_", "share_data_", "fake_", "moving_average_", "quantize_linear_")
+
+
+def remove_mutation(program: Program) -> None:
+    """Replaces in-place operators by pure ones. A loop or branch that writes an outer value gains a result for it."""
+    storage: dict[Value, Value] = {}  # For the result of a write: the value that first stood for the tensor written.
+    for op in program.body.walk():
+        if target := _overwritten(op):
+            storage[op.results[0]] = storage.get(target, target)
+    _rewire(program.body, storage, {})
+
+
+def drop_dead_operators(program: Program) -> None:
+    """An operator that no output needs must not block the conversion."""
+    _sweep(program.body, set())
+
+
+def _overwritten(op: Op) -> Value | None:
+    in_place = op.name.endswith("_") or op.name == "array_pop"
+    if not in_place or op.name.startswith(_HARMLESS) or not op.operands:
+        return None
+    return op.operands[1 if op.name == "assign_out_" else 0]
+
+
+def _rewire(block: Block, storage: dict[Value, Value], latest: dict[Value, Value]) -> None:
+    for op in block.ops:
+        target = _overwritten(op)
+        op.operands = [value and latest.get(storage.get(value, value), value) for value in op.operands]
+        if op.blocks:
+            _thread_writes(op, storage, latest)
+        elif target:
+            latest[storage.get(target, target)] = op.results[0]
+        op.name, op.tag = op.name.removesuffix("_"), op.tag.removesuffix("_")
+
+
+def _thread_writes(op: Op, storage: dict[Value, Value], latest: dict[Value, Value]) -> None:
+    nested = [inner for block in op.blocks for inner in block.walk()]
+    local = {value for inner in nested for value in inner.results}
+    local |= {arg for owner in (op, *nested) for block in owner.blocks for arg in block.args}
+    targets = (storage.get(target, target) for inner in nested if (target := _overwritten(inner)))
+    written = [target for target in dict.fromkeys(targets) if target not in local]
+    for block in op.blocks:
+        inside = dict(latest)
+        if op.name == "while":
+            op.operands += [latest.get(target, target) for target in written]
+            inside |= {target: Value(target.type) for target in written}
+            block.args += [inside[target] for target in written]
+        _rewire(block, storage, inside)
+        if not block.ops or block.ops[-1].name != "yield":
+            block.ops.append(Op("yield", "2.yield", [], [], {}))
+        block.ops[-1].operands += [inside.get(target, target) for target in written]
+    for target in written:
+        latest[target] = Value(target.type, producer=op)
+        op.results.append(latest[target])
+
+
+def _sweep(block: Block, needed: set[Value | None]) -> None:
+    kept = []
+    for op in reversed(block.ops):
+        if op.name in ("data", "feed", "fetch", "yield") or needed.intersection(op.results):
+            for inner in op.blocks:
+                _sweep(inner, needed)
+            needed.update(op.operands)
+            kept.append(op)
+    block.ops = kept[::-1]

@@ -1,0 +1,76 @@
+"""What a conversion found."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass, field
+from typing import Any, Literal
+
+Status = Literal["verified", "unverified", "mismatch", "skipped"]
+
+
+@dataclass(frozen=True)
+class Blocker:
+    """An operator that stops the conversion."""
+
+    operator: str
+    location: str
+    reason: str
+
+    def __str__(self) -> str:
+        return f"{self.operator} ({self.location}): {self.reason}"
+
+
+@dataclass
+class Verification:
+    """How the final graph compared with native Paddle.
+
+    `unverified` waits for real inputs; `skipped` will never be compared.
+    """
+
+    status: Status = "skipped"
+    detail: str = ""
+    compared: list[str] = field(default_factory=list)  # One line for each set of inputs.
+    max_error: float = 0.0  # Relative to the largest value of the tensor.
+    diverges_at: Blocker | None = None
+
+    def __str__(self) -> str:
+        lines = [f"{self.status}: {self.detail}", *(f"  compared {line}" for line in self.compared)]
+        return "\n".join(lines + ([f"  first divergence: {self.diverges_at}"] if self.diverges_at else []))
+
+
+@dataclass
+class ConversionReport:
+    """Truthy when the model converts and nothing showed it to differ from Paddle."""
+
+    blockers: list[Blocker] = field(default_factory=list)
+    failure: str = ""  # A cause that is no single operator's: a crash, a time limit.
+    verification: Verification = field(default_factory=Verification)
+    rewrites: dict[str, int] = field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return not self.blockers and not self.failure and self.verification.status != "mismatch"
+
+    def __str__(self) -> str:
+        if self.failure:
+            return f"The model does not convert to ONNX: {self.failure}"
+        if not self.blockers:
+            verdict = "converts to ONNX" if self else "converts to ONNX that gives a different answer from Paddle"
+            return f"The model {verdict}; {self.verification}"
+        places: dict[tuple[str, str], list[str]] = {}
+        for blocker in self.blockers:
+            places.setdefault((blocker.operator, blocker.reason), []).append(blocker.location)
+        lines = [
+            f"  {operator} ({where[0]}{f', and {len(where) - 1} more' if where[1:] else ''}): {reason}"
+            for (operator, reason), where in places.items()
+        ]
+        return "\n".join(["The model does not convert to ONNX because of:", *lines])
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, data: dict[str, Any]) -> ConversionReport:
+        verification = Verification(**data["verification"])
+        if divergence := data["verification"]["diverges_at"]:
+            verification.diverges_at = Blocker(**divergence)
+        return cls([Blocker(**item) for item in data["blockers"]], data["failure"], verification, data["rewrites"])

@@ -1,0 +1,1 @@
+"""Compares a converted graph with native Paddle."""

@@ -1,0 +1,150 @@
+"""Builds small Paddle models and compares their conversion with native Paddle."""
+
+import contextlib
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import onnxruntime as ort
+import paddle
+import pytest
+
+from converters import graphs
+from converters.assembly import Assembler, Blocked
+from converters.files import find_model
+from converters.isolation import isolated
+from converters.loading import open_model
+from converters.native import run_fresh
+from converters.program import parse_program
+from converters.repairs import repair
+from converters.verification.compare import compare
+
+
+def floats(*shape, low=-2.0, high=2.0, dtype="float32", seed=0):
+    return np.asarray(np.random.default_rng([seed, *shape]).uniform(low, high, shape)).astype(dtype)
+
+
+def ints(*shape, low=0, high=5, dtype="int64", seed=0):
+    return np.asarray(np.random.default_rng([seed, *shape]).integers(low, high, shape)).astype(dtype)
+
+
+def bools(*shape, seed=0):
+    return np.asarray(floats(*shape, seed=seed) > 0)
+
+
+def weight(array):
+    """A parameter of the model being built."""
+    initializer = paddle.nn.initializer.Assign(array)
+    return paddle.create_parameter(array.shape, array.dtype.name, default_initializer=initializer)
+
+
+def legacy_op(kind, inputs, outputs=("Out",), dtypes=("float32",), **attrs):
+    """Appends an operator to a legacy program. Most of today's Python API can build only PIR."""
+    helper = paddle.base.layer_helper.LayerHelper(kind)
+    results = [helper.create_variable_for_type_inference(dtype) for dtype in dtypes]
+    helper.append_op(type=kind, inputs=inputs, outputs=dict(zip(outputs, results, strict=True)), attrs=attrs)
+    return results if len(results) > 1 else results[0]
+
+
+@dataclass
+class Case:
+    name: str
+    function: object
+    inputs: tuple
+    dynamic: object
+    more: tuple
+    legacy: bool
+    traced: bool
+    declines: str
+
+
+def case(name, function, *inputs, dynamic=(0,), more=(), legacy=False, traced=False, declines=""):
+    """One row of a differential table: `function` maps Paddle tensors like `inputs` to one or more outputs.
+
+    dynamic: the axes exported as unknown: a tuple for every input, a list with a tuple for each input, or "all".
+    more: further tuples of inputs, run through the same conversion.
+    legacy: export a .pdmodel rather than PIR.
+    traced: export with paddle.jit.save, for a Layer factory or a `def` with Python control flow.
+    declines: a pattern that the refusal must match, for a use that has no conversion.
+    """
+    return pytest.param(Case(name, function, inputs, dynamic, tuple(more), legacy, traced, declines), id=name)
+
+
+def export(folder, function, *inputs, dynamic=(0,), legacy=False, traced=False):
+    """Saves `function` as folder/inference.*, with inputs x0, x1, ...; returns the folder."""
+    specs = []
+    for index, array in enumerate(inputs):
+        axes = range(array.ndim) if dynamic == "all" else dynamic[index] if isinstance(dynamic, list) else dynamic
+        shape = [-1 if axis in axes else size for axis, size in enumerate(array.shape)]
+        specs.append(paddle.static.InputSpec(shape, array.dtype.name, f"x{index}"))
+    prefix = str(Path(folder) / "inference")
+    # Forked, because building a program changes Paddle's global state and a bad one can abort.
+    isolated(_save_traced if traced else _save_static, prefix, function, specs, legacy)
+    return Path(folder)
+
+
+def _save_traced(prefix, function, specs, legacy):
+    paddle.seed(0)
+    if isinstance(function, type) or not function.__code__.co_argcount:
+        function = function()
+        function.eval()
+    paddle.jit.save(paddle.jit.to_static(function, input_spec=specs, full_graph=True), prefix)
+
+
+def _save_static(prefix, function, specs, legacy):
+    paddle.enable_static()
+    paddle.seed(0)
+    with paddle.pir_utils.OldIrGuard() if legacy else contextlib.nullcontext():
+        main, startup = paddle.static.Program(), paddle.static.Program()
+        with paddle.static.program_guard(main, startup):
+            feeds = [paddle.static.data(spec.name, spec.shape, spec.dtype) for spec in specs]
+            fetches = paddle.utils.flatten(function(*feeds))
+            executor = paddle.static.Executor(paddle.CPUPlace())
+            executor.run(startup)
+            paddle.static.save_inference_model(prefix, feeds, fetches, executor, program=main)
+
+
+def paddle_outputs(folder, feeds):
+    with open_model(find_model(folder)) as model:
+        return isolated(run_fresh, model.program_path, model.params_path, feeds)
+
+
+def plain_graph(folder, overrides=None):
+    """The conversion before any rewrite."""
+    with open_model(find_model(folder)) as model:
+        program = parse_program(model.document(), model.is_legacy)
+        repair(program)
+        return Assembler(program, model.weights, overrides or {}).build()
+
+
+def session_for(graph):
+    proto = ir.to_proto(graphs.finish(graph))
+    onnx.checker.check_model(proto)
+    options = ort.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return ort.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
+
+
+def assert_same(got, want):
+    assert len(got) == len(want)
+    for index, (ours, theirs) in enumerate(zip(got, want)):
+        problem = compare(ours, theirs).problem
+        assert not problem, f"output {index}: {problem}\nours:\n{ours}\nPaddle's:\n{theirs}"
+
+
+def check(row):
+    """Exports a table row, converts it, and runs it beside Paddle."""
+    with tempfile.TemporaryDirectory() as folder:
+        export(folder, row.function, *row.inputs, dynamic=row.dynamic, legacy=row.legacy, traced=row.traced)
+        if row.declines:
+            with pytest.raises(Blocked, match=row.declines):
+                plain_graph(folder)
+            return
+        session = session_for(plain_graph(folder))
+        names = [item.name for item in session.get_inputs()]
+        for inputs in (row.inputs, *row.more):
+            feeds = {name: inputs[int(name[1:])] for name in names}
+            assert_same(session.run(None, feeds), paddle_outputs(folder, feeds))
