@@ -22,6 +22,8 @@ from converters.program import Shape
 
 INT64_MAX = 2**63 - 1
 INT64_MIN = -(2**63)
+# ONNX Runtime's vector code misorders int64 values that differ only in their low 32 bits: Max(2**31 + 5, 7) gives 7.
+_FAULTY_FOR_INT64 = ("Max", "Min", "Clip", "Sign")
 
 
 def _binary(op_type: str, swap: bool = False) -> Callable[[Var, Any], Var]:
@@ -145,7 +147,8 @@ class Var:
     __sub__, __rsub__ = _binary("Sub"), _binary("Sub", swap=True)
     __mul__, __rmul__ = _binary("Mul"), _binary("Mul", swap=True)
     __truediv__, __rtruediv__ = _binary("Div"), _binary("Div", swap=True)  # Integers round towards zero.
-    __mod__, __matmul__ = _binary("Mod"), _binary("MatMul")
+    __mod__, __rmod__ = _binary("Mod"), _binary("Mod", swap=True)  # Integers only; the sign is the divisor's.
+    __matmul__ = _binary("MatMul")
     __lt__, __le__ = _binary("Less"), _binary("LessOrEqual")
     __gt__, __ge__ = _binary("Greater"), _binary("GreaterOrEqual")
     __and__, __or__ = _binary("And"), _binary("Or")
@@ -180,6 +183,9 @@ class Builder:
     def emit(self, op_type: str, *inputs: Any, outputs: int | None = None, domain: str = "", **attrs: Any) -> Any:
         """Adds one node. Returns its result, or a list of results when `outputs` is given."""
         values = nodes.as_values(op_type, domain, [item.value if isinstance(item, Var) else item for item in inputs])
+        if op_type in _FAULTY_FOR_INT64 and not domain and values[0] and values[0].dtype == ir.DataType.INT64:
+            result = self._by_comparison(op_type, *(value and Var(self, value) for value in values))
+            return [result] if outputs else result
         attrs = {name: attr for name, attr in attrs.items() if attr is not None}
         added, results = nodes.make(op_type, domain, values, attrs, outputs or 1)
         for node in added:
@@ -187,6 +193,14 @@ class Builder:
         self.nodes += added
         wrapped = [Var(self, result) for result in results]
         return wrapped if outputs else wrapped[0]
+
+    def _by_comparison(self, op_type: str, x: Any, *others: Any) -> Var:
+        if op_type == "Sign":
+            return (x > 0).astype(np.int64) - (x < 0).astype(np.int64)
+        tests = ("Less", "Greater") if op_type == "Clip" else ["Less" if op_type == "Max" else "Greater"] * len(others)
+        for test, other in zip(tests, others):
+            x = x if other is None else self.Where(self.emit(test, x, other), other, x)
+        return x
 
     def const(self, value: Any, dtype: DTypeLike | None = None) -> Var:
         """Python floats become float32 and Python ints int64, unless `dtype` says otherwise."""

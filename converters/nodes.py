@@ -59,6 +59,10 @@ def _divide(x: np.ndarray, y: np.ndarray) -> np.ndarray | None:
     return (x - np.fmod(x, y)) // y if y.all() else None
 
 
+def _modulo(x: np.ndarray, y: np.ndarray, fmod: int = 0) -> np.ndarray | None:
+    return (np.fmod if fmod else np.mod)(x, y) if y.all() else None
+
+
 # Enough to see through shape arithmetic and prepared weights; ONNX Runtime folds the rest at load.
 _FOLDS: dict[str, Callable[..., np.ndarray | None]] = {
     "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": _divide, "Neg": np.negative, "Abs": np.abs,
@@ -75,7 +79,7 @@ _FOLDS: dict[str, Callable[..., np.ndarray | None]] = {
     "Squeeze": lambda x, axes=None: np.squeeze(x, None if axes is None else tuple(np.ravel(axes))),
     "Unsqueeze": lambda x, axes: np.expand_dims(x, tuple(np.ravel(axes))),
     "Transpose": lambda x, perm=None: np.transpose(x, perm),
-    "Range": _range,
+    "Range": _range, "Mod": _modulo,
 }  # fmt: skip
 
 

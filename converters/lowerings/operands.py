@@ -1,0 +1,96 @@
+"""Reads the operands that stand for attributes (Paddle's Scalar and IntArray), and declared types."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from converters.builder import Builder, Var
+from converters.errors import Decline
+from converters.program import Op, TensorType, Value, VectorType
+
+IntArray = Var | list[Var]
+Int = int | Var  # A Var is a 0-D int64 that is known only at run time.
+
+
+def known_int(x: Var, what: str) -> int:
+    return int(x.known(what).item())
+
+
+def known_ints(g: Builder, array: IntArray, what: str) -> list[int]:
+    return g.ints(array).known(what).ravel().tolist()
+
+
+def entries(g: Builder, array: IntArray, count: int | None = None) -> list[Int]:
+    """The items one by one. Those that are constant come as ints, even when others are not."""
+    if isinstance(array, list):
+        return [item for part in array for item in entries(g, part, 1)]
+    if array.const is not None:
+        return array.const.astype(np.int64).ravel().tolist()
+    if array.rank == 0:
+        return [array.astype(np.int64)]
+    parts = joined_parts(array)
+    if len(parts) > 1 and all(None not in part.shape for part in parts):
+        return [item for part in parts for item in entries(g, part)]
+    count = count if array.shape[0] is None else array.shape[0]
+    if count is None:
+        raise Decline("the length of a list of sizes is not known until run time")
+    return [array.astype(np.int64)[index] for index in range(count)]
+
+
+def joined_parts(x: Var) -> list[Var]:
+    """The tensors that were concatenated to make the integer vector `x`; just `x` if it was made otherwise."""
+    node = x.value.producer()
+    if node is None or node.op_type not in ("Concat", "Cast"):
+        return [x]
+    sources = [Var(x.g, value) for value in node.inputs if value is not None]
+    if any(source.dtype.kind != "i" for source in sources):
+        return [x]
+    return [part for source in sources for part in joined_parts(source)]
+
+
+def declared(value: Value | None) -> TensorType:
+    if value is None or not isinstance(value.type, TensorType):
+        raise Decline("it works on something other than a dense tensor")
+    return value.type
+
+
+def result_dtype(op: Op) -> np.dtype:
+    return declared(op.results[0]).dtype
+
+
+def result_count(op: Op) -> int:
+    """The length of the list of tensors that an operator returns."""
+    kind = op.results[0].type
+    if not isinstance(kind, VectorType):
+        raise Decline("the number of its results is not known")
+    return len(kind.items)
+
+
+def sizes_of(x: Var) -> list[Int]:
+    return [x.size(axis) if size is None else size for axis, size in enumerate(x.shape)]
+
+
+def product(sizes: Sequence[Int]) -> Int:
+    result: Int = 1
+    for size in sizes:
+        result = size if isinstance(result, int) and result == 1 else result * size
+    return result
+
+
+def broadcast_sizes(g: Builder, tensors: Sequence[Var]) -> Var:
+    """The shape that the tensors broadcast to."""
+    rank = max(x.rank for x in tensors)
+    result, *others = (g.ints([1] * (rank - x.rank), x.sizes()) for x in tensors)
+    for sizes in others:
+        result = g.Where(g.Equal(result, 1), sizes, result)
+    return result
+
+
+def broadcast_to(x: Var, sizes: Var) -> Var:
+    """Like Expand, but `x` may have surplus leading axes of size 1, as the value in an assignment may."""
+    rank = sizes.shape[0]
+    assert rank is not None
+    x = x.squeeze(*range(x.rank - rank))
+    return x if sizes.const is not None and x.shape == tuple(sizes.const) else x.expand(sizes)
