@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -75,8 +74,8 @@ def logcumsumexp(g: Builder, x: Var, *, axis: int, flatten: bool, exclusive: boo
         return g.Max(one, other) + log1p(g, g.Exp(-gap))
 
     x = floating(flattened(g, x) if flatten else x)
-    x = g.Where(g.IsNaN(x), -math.inf, x)  # Paddle skips NaN.
     lowest = float(np.finfo(x.dtype).min)
+    x = g.Max(x, lowest)  # Paddle's sum starts from the lowest finite number.
     return _accumulate(g, x, 0 if flatten else axis, add_in_log_space, lowest, exclusive, reverse)
 
 

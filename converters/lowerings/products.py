@@ -6,8 +6,10 @@ import functools
 import string
 
 from converters.builder import Builder, Var
+from converters.errors import Decline
 from converters.lowerings.reductions import element_count, total
 from converters.lowerings.registry import lowering
+from converters.lowerings.unary import floating, is_integral
 
 
 def transposed(x: Var) -> Var:
@@ -21,7 +23,12 @@ def _scaled(x: Var, factor: float) -> Var:
 
 @lowering("matmul", "bmm", "mv")
 def matmul(g: Builder, x: Var, y: Var, *, transpose_x: bool = False, transpose_y: bool = False) -> Var:
-    return (transposed(x) if transpose_x else x) @ (transposed(y) if transpose_y else y)
+    x, y = transposed(x) if transpose_x else x, transposed(y) if transpose_y else y
+    if is_integral(x):  # Paddle multiplies integers in float32.
+        x, y = floating(x), floating(y)
+    if y.rank == 1 and x.rank > 1:  # ONNX Runtime fuses a Transpose into a product with a vector wrongly.
+        return (x @ y.unsqueeze(1)).squeeze(-1)
+    return x @ y
 
 
 @lowering("legacy_matmul")
@@ -72,7 +79,7 @@ def multi_dot(g: Builder, factors: list[Var]) -> Var:
         cut = cheapest(start, stop)[1]
         if cut == start:
             return factors[start]
-        return chain(start, cut) @ chain(cut, stop)
+        return matmul(g, chain(start, cut), chain(cut, stop))
 
     return chain(0, len(factors))
 
@@ -86,6 +93,8 @@ def einsum(g: Builder, operands: list[Var], *, equation: str) -> Var:
     widths = [x.rank - len(term.replace("...", "")) for x, term in zip(operands, terms)]
     terms = [term.replace("...", spare[:width][::-1]) for term, width in zip(terms, widths)]
     target = target.replace("...", spare[: max(widths)][::-1])
+    if len(set(target)) < len(target):
+        raise Decline("its output repeats a subscript")
     return g.Einsum(*operands, equation=f"{','.join(terms)}->{target}").hint([None] * len(target))
 
 

@@ -66,7 +66,7 @@ def total(g: Builder, x: Var, axis: Axis = (), *, dtype: np.dtype | None = None,
 
 
 @lowering("nansum")
-def nansum(g: Builder, x: Var, axis: Axis, *, dtype: np.dtype | None, keepdim: bool) -> Var:
+def nansum(g: Builder, x: Var, *, axis: list[int], dtype: np.dtype | None, keepdim: bool) -> Var:
     return total(g, x if is_integral(x) else g.Where(g.IsNaN(x), 0, x), axis, dtype=dtype, keepdim=keepdim)
 
 
@@ -85,10 +85,7 @@ def reduce_as(g: Builder, x: Var, target: Var) -> Var:
 
 @lowering("mean", "mean_all")
 def mean(g: Builder, x: Var, axis: Axis = (), *, keepdim: bool = False) -> Var:
-    if is_integral(x):
-        count = element_count(x, reduced_axes(g, x, axis))
-        summed = total(g, x, axis, keepdim=keepdim)
-        return summed if x.dtype == bool else summed / g.Max(count, 1)
+    """Paddle averages integers in float32."""
     result = _reduce("ReduceMean", g, floating(x), axis, keepdim)
     axes = reduced_axes(g, x, axis) if g.ints(axis).const is not None else range(x.rank)
     if all(x.shape[index] for index in axes):

@@ -51,7 +51,7 @@ def erf(g: Builder, x: Var) -> Var:
 @lowering("erfinv")
 def erfinv(g: Builder, x: Var) -> Var:
     """Newton's method on erfc from Winitzki's approximation. Paddle gives infinities outside [-1, 1]."""
-    x = x.astype(np.float64)
+    x = ((x * 0.5 + 0.5) * 2 - 1).astype(np.float64)  # Paddle rounds it to a probability first.
     size, half_root_pi = g.Abs(x), math.sqrt(math.pi) / 2
     log = g.Log((1 - size) * (1 + size))
     middle = 2 / (math.pi * 0.147) + log / 2

@@ -119,8 +119,7 @@ def _logarithm(g: Builder, x: Var, base: int) -> Var:
 
 @lowering("sign")
 def sign(g: Builder, x: Var) -> Var:
-    # ONNX Runtime's int64 Sign is wrong for some values beyond 32 bits.
-    return g.Sign(x.astype(np.float32) if x.dtype == np.int64 else x)
+    return g.Sign(x)
 
 
 @lowering("round")
@@ -133,7 +132,8 @@ def round_half_to_even(g: Builder, x: Var, *, decimals: int = 0) -> Var:
 
 @lowering("trunc")
 def trunc(g: Builder, x: Var) -> Var:
-    return x if is_integral(x) else g.Sign(x) * g.Floor(g.Abs(x))
+    """Paddle passes integers through float64."""
+    return x.astype(np.float64) if is_integral(x) else g.Sign(x) * g.Floor(g.Abs(x))
 
 
 @lowering("isnan")
