@@ -12,6 +12,7 @@ from paddle.base.proto import framework_pb2 as pb
 from converters.errors import ModelError
 from converters.isolation import memory_files
 from converters.program import Json, TensorType
+from converters.repairs import translation
 from converters.weights import DTYPES
 
 _SCALAR_FIELDS = {pb.INT: "i", pb.LONG: "l", pb.FLOAT: "f", pb.FLOAT64: "float64", pb.BOOLEAN: "b", pb.STRING: "s"}
@@ -51,7 +52,13 @@ def unknown_operators(description: pb.ProgramDesc) -> list[str]:
 def translate(description: pb.ProgramDesc) -> Json:
     """May kill the process: call it through `isolated`."""
     _update_attributes(description)
-    return serialize(paddle.pir.translate_to_pir(core.ProgramDesc(description.SerializeToString())))
+    program = core.ProgramDesc(description.SerializeToString())
+    translation.unwrap_appends_in_branches(program)
+    translation.update_ranks(program)
+    translation.align_broadcasts(program)
+    document = serialize(paddle.pir.translate_to_pir(program))
+    translation.restore_decreased_axes(description, document)
+    return document
 
 
 def serialize(program: paddle.pir.Program) -> Json:

@@ -75,8 +75,8 @@ def assign_value(g: Builder, *_: Var, shape: list[int], dtype: np.dtype, values:
 @lowering("arange", "range_v2")
 def arange(g: Builder, start: Var, stop: Var, step: Var, *, op: Op) -> Var:
     """`range_v2` includes its end."""
-    is_whole = all(bound.dtype.kind == "i" for bound in (start, stop, step))
-    dtype = np.int64 if is_whole else np.float64 if start.dtype == np.float64 else np.float32
+    is_whole = result_dtype(op).kind == "i"
+    dtype = np.int64 if is_whole else np.float64 if result_dtype(op) == np.float64 else np.float32
     start, stop, step = (bound.scalar().astype(dtype) for bound in (start, stop, step))
     if is_whole and op.name == "arange":
         return g.Range(start, stop, step)

@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from converters.builder import Builder, Var
-from converters.lowerings.operands import known_int
+from converters.lowerings.operands import declared, known_int
 from converters.lowerings.registry import lowering
+from converters.program import Op
 
 
 def as_index(index: Var) -> Var:
@@ -47,18 +48,14 @@ def masked_select(g: Builder, x: Var, mask: Var) -> Var:
 
 
 @lowering("embedding", "embedding_with_scaled_gradient")
-def embedding(g: Builder, ids: Var, table: Var, *, padding_idx: int) -> Var:
+def embedding(g: Builder, ids: Var, table: Var, *, padding_idx: int, op: Op) -> Var:
+    if declared(op.results[0]).rank == ids.rank > 0:  # Paddle 1's lookup_table takes ids with a last axis of size 1.
+        ids = ids.squeeze(-1)
     ids = ids if ids.dtype in (np.int32, np.int64) else ids.astype(np.int64)
     rows = g.Gather(table, ids)
     if padding_idx == -1 or (table.const is not None and not table.const[padding_idx].any()):
         return rows
     return g.Where(g.Equal(ids, padding_idx)[..., None], 0, rows)
-
-
-@lowering("lookup_table")
-def lookup_table(g: Builder, table: Var, ids: Var, *, padding_idx: int) -> Var:
-    """The embedding of Paddle 1, whose ids have a last axis of size 1."""
-    return embedding(g, ids.squeeze(-1), table, padding_idx=padding_idx)
 
 
 @lowering("one_hot")

@@ -10,6 +10,7 @@ import numpy as np
 
 from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.lowerings.arithmetic import floor_divide
 from converters.lowerings.indexing import as_index
 from converters.lowerings.operands import broadcast_sizes, broadcast_to, product, sizes_of
 from converters.lowerings.registry import lowering
@@ -20,9 +21,8 @@ _REDUCTIONS = {"add": "add", "mean": "add", "mul": "mul", "multiply": "mul", "am
 def _scatter_elements(g: Builder, x: Var, index: Var, updates: Var, axis: int, reduction: str | None = None) -> Var:
     # Half precision has a kernel, which rejects reductions only once it runs.
     dtype = np.dtype(np.float32) if reduction and x.dtype.name in ("float16", "bfloat16") else x.dtype
-    return g.ScatterElements(x.astype(dtype), index, updates.astype(dtype), axis=axis, reduction=reduction).astype(
-        x.dtype
-    )
+    result = g.ScatterElements(x.astype(dtype), index, updates.astype(dtype), axis=axis, reduction=reduction)
+    return result.astype(x.dtype)
 
 
 def _add_along(g: Builder, x: Var, index: Var, updates: Var, axis: int) -> Var:
@@ -112,4 +112,5 @@ def put_along_axis(
         return result
     counts = g.full(x.sizes(), include_self, np.int32)
     counts = _scatter_elements(g, counts, index, g.full(sizes, 1, np.int32), axis, "add")
-    return result / g.Max(counts, 1).astype(x.dtype)
+    counts = g.Max(counts, 1).astype(x.dtype)
+    return floor_divide(g, result, counts) if x.dtype.kind == "i" else result / counts

@@ -69,11 +69,6 @@ def _reshape_to_constant(g: Builder, x: Var, target: list[int]) -> Var:
     return g.Reshape(x, g.const(target, np.int64))
 
 
-@lowering("view_shape")
-def view_shape(g: Builder, x: Var, *, dims: list[int]) -> Var:
-    return _reshape_to_constant(g, x, dims)
-
-
 def resized(x: Var, sizes: list[Int]) -> Var:
     """Reshapes with a constant target when that is safe for an empty tensor too."""
     fixed = [size for size in sizes if isinstance(size, int)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -29,14 +29,15 @@ def _for_onnx(g: Builder, cut: slice, x: Var, axis: int) -> slice:
     is_empty = stop >= _INT32_MAX
     if not isinstance(cut.start, int) or cut.start < -1:
         is_empty = is_empty | (start < -x.size(axis))
-    return slice(cut.start, g.Where(is_empty & (step < 0), start, stop), cut.step)
+    is_empty = is_empty & (step < 0)
+    return slice(g.Where(is_empty, 0, start), g.Where(is_empty, 0, stop), cut.step)
 
 
 def _take(x: Var, cuts: dict[int, Any]) -> Var:
     return x[tuple(cuts.get(axis, slice(None)) for axis in range(x.rank))]
 
 
-def _take_and_drop(x: Var, cuts: dict[int, slice], decreased: list[int]) -> Var:
+def _take_and_drop(x: Var, cuts: dict[int, slice], decreased: Sequence[int]) -> Var:
     """A decreased axis was indexed by an integer, its start. The end is no guide: for -1 it can be 0."""
     dropped = sorted({axis % x.rank for axis in decreased})
     picks = {axis: cuts[axis].start for axis in dropped if axis in cuts}
@@ -54,8 +55,9 @@ def slice_(g: Builder, x: Var, starts: IntArray, ends: IntArray, *, axes: list[i
 
 
 @lowering("strided_slice")
-def strided_slice(g: Builder, x: Var, starts: IntArray, ends: IntArray, steps: IntArray, *, axes: list[int]) -> Var:
-    return _take(x, _cuts(g, x, axes, starts, ends, steps))
+def strided_slice(g: Builder, x: Var, *bounds: IntArray, axes: list[int], decrease_axis: Sequence[int] = ()) -> Var:
+    """Only legacy programs decrease axes here."""
+    return _take_and_drop(x, _cuts(g, x, axes, *bounds), decrease_axis)
 
 
 @lowering("crop")
@@ -64,21 +66,6 @@ def crop(g: Builder, x: Var, sizes: IntArray, offsets: IntArray) -> Var:
     lengths = g.ints(sizes)
     starts = g.ints(entries(g, offsets, x.rank) or [0] * x.rank)
     return g.Slice(x, starts, g.Where(lengths < 0, INT64_MAX, starts + lengths))
-
-
-@lowering("tensor_unfold")
-def tensor_unfold(g: Builder, x: Var, *, axis: int, size: int, step: int) -> Var:
-    axis %= x.rank
-    windows = g.Range(0, x.size(axis) - size + 1, step)[:, None] + g.arange(size)
-    return g.Gather(x, windows, axis=axis).moveaxis(axis + 1, -1)
-
-
-@lowering("as_strided")
-def as_strided(g: Builder, x: Var, *, dims: list[int], stride: list[int], offset: int) -> Var:
-    positions = g.const(offset // x.dtype.itemsize)  # The offset counts bytes, and the strides elements.
-    for size, step in zip(dims, stride):
-        positions = positions[..., None] + g.arange(size) * step
-    return g.Gather(x.reshape(-1), positions)
 
 
 @lowering("set_value")
