@@ -55,7 +55,9 @@ def translate(description: pb.ProgramDesc) -> Json:
     program = core.ProgramDesc(description.SerializeToString())
     translation.unwrap_appends_in_branches(program)
     translation.update_ranks(program)
+    translation.spell_out_whole_reductions(program)
     translation.align_broadcasts(program)
+    translation.keep_exact_constants(program)
     document = serialize(paddle.pir.translate_to_pir(program))
     translation.restore_decreased_axes(description, document)
     return document

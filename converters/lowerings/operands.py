@@ -27,7 +27,7 @@ def entries(g: Builder, array: IntArray, count: int | None = None) -> list[Int]:
     if isinstance(array, list):
         return [item for part in array for item in entries(g, part, 1)]
     if array.const is not None:
-        return array.const.astype(np.int64).ravel().tolist()
+        return [int(item) for item in array.const.ravel()]
     if array.rank == 0:
         return [array.astype(np.int64)]
     parts = joined_parts(array)

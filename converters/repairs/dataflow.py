@@ -8,6 +8,18 @@ from converters.program import Block, Op, Program, Value
 _HARMLESS = ("batch_norm_", "sync_batch_norm_", "rnn_", "share_data_", "fake_", "moving_average_", "quantize_linear_")
 
 
+def inline_py_layers(program: Program) -> None:
+    """A PyLayer is a block with a custom gradient, which inference does not need."""
+    for block in [program.body, *(inner for op in program.body.walk() for inner in op.blocks)][::-1]:
+        block.ops = [inner for op in block.ops for inner in (_forward_ops(op) if op.name == "pylayer" else [op])]
+
+
+def _forward_ops(layer: Op) -> list[Op]:
+    *body, end = layer.blocks[0].ops
+    copies = zip(end.operands, layer.results)
+    return body + [Op("assign", "1.assign", [value], [result], {}, position=layer.position) for value, result in copies]
+
+
 def remove_mutation(program: Program) -> None:
     """Replaces in-place operators by pure ones. A loop or branch that writes an outer value gains a result for it."""
     storage: dict[Value, Value] = {}  # For the result of a write: the value that first stood for the tensor written.

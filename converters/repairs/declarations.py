@@ -55,14 +55,18 @@ def replace_placeholder_ranks(program: Program) -> None:
 def _copied_from(op: Op, result: int) -> list[Value | None]:
     if op.name == "if":
         return [block.ops[-1].operands[result] for block in op.blocks]
-    return {"assign": op.operands, "select_input": op.operands[1:]}.get(op.name, [])
+    if op.name == "select_input":
+        return op.operands[1:]
+    return op.operands[:1] if op.name in ("assign", "scale", "fetch") else []
 
 
-def retype_equal_all(program: Program) -> None:
-    """It is declared to return the dtype of its operands."""
+def correct_result_dtypes(program: Program) -> None:
+    """`equal_all`, and `linspace` in legacy programs, are declared to return the dtype of their first operand."""
     for op in program.body.walk():
-        if op.name == "equal_all" and isinstance(op.results[0].type, TensorType):
-            _change_dtype(program, op.results[0], op.results[0].type.dtype, np.dtype(bool))
+        if op.name in ("equal_all", "linspace", "logspace") and isinstance(kind := op.results[0].type, TensorType):
+            actual = op.attrs.get("dtype", np.dtype(bool))
+            if actual is not None and actual != kind.dtype:
+                _change_dtype(program, op.results[0], kind.dtype, actual)
 
 
 def widen_int16_inputs(program: Program) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import math
 from collections.abc import Iterator
 
 from paddle.base import core
@@ -14,6 +15,7 @@ from converters.program import Json, tagged, top_block
 _BROADCAST_BY_AXIS = {
     f"elementwise_{name}" for name in ("add", "sub", "mul", "div", "min", "max", "pow", "mod", "floordiv")
 }
+_FINER_THAN_FLOAT32 = (core.VarDesc.VarType.INT32, core.VarDesc.VarType.INT64, core.VarDesc.VarType.FP64)
 
 
 def update_ranks(program: core.ProgramDesc) -> None:
@@ -42,6 +44,17 @@ def update_ranks(program: core.ProgramDesc) -> None:
                 var.set_shape(before[name])
 
 
+def spell_out_whole_reductions(program: core.ProgramDesc) -> None:
+    """Old exporters set `reduce_all` beside a dummy axis of 0. The translator reads only the axis."""
+    for block in _blocks(program):
+        for op in map(block.op, range(block.op_size())):
+            name = "dim" if op.has_attr("dim") else "axis"
+            if op.has_attr("reduce_all") and op.attr("reduce_all") and op.has_attr(name) and op.attr(name):
+                rank = len(block.find_var_recursive(op.input("X")[0].encode()).shape())
+                if len(op.attr(name)) < rank:
+                    op._set_attr(name, list(range(rank)))
+
+
 def align_broadcasts(program: core.ProgramDesc) -> None:
     """An `axis` lines the shorter operand up from that axis on. The translator honours it for only some operators."""
     for block in _blocks(program):
@@ -53,23 +66,48 @@ def align_broadcasts(program: core.ProgramDesc) -> None:
             (short, slot), (long, _) = sorted((len(var.shape()), slot) for slot, var in operands.items())
             missing = long - short - op.attr("axis")
             if short and missing > 0:
-                op.set_input(slot, [_append_axes(block, index, operands[slot], missing)])
+                source = operands[slot]
+                aligned = _insert(block, index, "unsqueeze2", source.dtype(), source.shape() + [1] * missing)
+                aligned.set_input("X", [source.name()])
+                aligned._set_attr("axes", [-1] * missing)
+                op.set_input(slot, aligned.output("Out"))
             if not short or missing >= 0:
                 op._set_int32_attr("axis", -1)
 
 
-def _append_axes(block: core.BlockDesc, index: int, source: core.VarDesc, count: int) -> str:
-    """Inserts an operator that gives `source` trailing axes of size 1; returns the name of its result."""
-    result = block.var(f"{source.name()}.aligned.{block.id}.{index}".encode())
+def _insert(block: core.BlockDesc, index: int, kind: str, dtype: core.VarDesc.VarType, shape: list[int]) -> core.OpDesc:
+    """A new operator, whose "Out" is a new variable."""
+    result = block.var(f"{kind}.inserted.{block.id}.{block.op_size()}".encode())
     result.set_type(core.VarDesc.VarType.DENSE_TENSOR)
-    result.set_dtype(source.dtype())
-    result.set_shape(source.shape() + [1] * count)
+    result.set_dtype(dtype)
+    result.set_shape(shape)
     op = block._insert_op(index)
-    op.set_type("unsqueeze2")
-    op.set_input("X", [source.name()])
+    op.set_type(kind)
     op.set_output("Out", [result.name()])
-    op._set_attr("axes", [-1] * count)
-    return result.name()
+    return op
+
+
+def keep_exact_constants(program: core.ProgramDesc) -> None:
+    """`fill_constant` saves its value as text and as a float32. The executor reads the text; the translator does not.
+
+    It matters most for INT_MAX, the open end of a slice, which as a float32 overflows to INT_MIN.
+    """
+    for block in _blocks(program):
+        for index in reversed(range(block.op_size())):
+            op = block.op(index)
+            if op.type() != "fill_constant" or not op.has_attr("str_value") or not op.attr("str_value"):
+                continue
+            dtype = core.VarDesc.VarType(op.attr("dtype"))
+            if dtype not in _FINER_THAN_FLOAT32 or op.inputs().get("ValueTensor"):
+                continue
+            number = float(op.attr("str_value"))  # As a double, even for int64.
+            if math.isfinite(number) and number != op.attr("value"):
+                exact = number if dtype == core.VarDesc.VarType.FP64 else min(int(number), 2**63 - 1)
+                value = _insert(block, index, "assign_value", dtype, [1])
+                value._set_attr("shape", [1])
+                value._set_attr("dtype", int(dtype))
+                value._set_scalars_attr("values", [core.Scalar(exact)])
+                op.set_input("ValueTensor", value.output("Out"))
 
 
 def unwrap_appends_in_branches(program: core.ProgramDesc) -> None:

@@ -82,6 +82,41 @@ def static_branch(x):
     return paddle.static.nn.cond(x.mean() > 0, lambda: x * 2, lambda: x - 1)
 
 
+def nested(x, n):
+    for i in range(n):
+        for j in range(i):
+            x = x + j.astype("float32")
+    return x
+
+
+def skip_and_stop(x, n):
+    for i in range(n):
+        if i % 2 == 1:
+            continue
+        if x.sum() > 20:
+            break
+        x = x * 2 + 1
+    return x
+
+
+def append_some(x, n):
+    items = [x]
+    for _ in range(n):
+        if x.sum() > 0:
+            items.append(x * 2)
+        x = -x
+    return paddle.concat(items)
+
+
+def beam_search(x, n):
+    scores, paths = paddle.zeros([1]), paddle.zeros([1, 1], "int64")
+    for _ in range(n):
+        steps = paddle.sin(x[0] * (paths[:, -1:] + 1).astype("float32"))
+        scores, best = (scores.unsqueeze(1) + steps).flatten().topk(2)
+        paths = paddle.concat([paddle.gather(paths, best // 4), (best % 4).unsqueeze(1)], 1)
+    return paths, scores
+
+
 X, POSITIVE, NEGATIVE = floats(2, 4), floats(3, 4, low=0), floats(1, 4, high=0)
 TRIPS = [(floats(3, 4), count(0)), (floats(1, 4), count(1))]
 
@@ -93,6 +128,10 @@ CASES = [
     case("while_legacy", static_loop, X, count(3), more=TRIPS, legacy=True),
     case("append", collect, X, count(3), more=TRIPS, traced=True),
     case("if_inside_while_grows", grow, X, count(5), more=TRIPS, dynamic="all", traced=True),
+    case("nested_loops", nested, X, count(4), more=TRIPS, traced=True),
+    case("continue_and_break", skip_and_stop, X, count(9), more=TRIPS, traced=True),
+    case("append_inside_if", append_some, X, count(4), more=TRIPS, traced=True),
+    case("beam_search", beam_search, X, count(3), more=TRIPS, traced=True),
     case("swap", swap, X, X * 2, count(4), traced=True),
     case("write_in_place", fill_rows, X, count(4), more=TRIPS, traced=True),
     case("array_overwrite", overwrite_item, X),
