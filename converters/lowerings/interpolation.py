@@ -1,0 +1,211 @@
+"""Resizing by nearest, linear and cubic interpolation.
+
+One Resize serves where it samples the same positions as Paddle. The rest gathers and blends an axis at a time.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from converters.builder import Builder, Var
+from converters.errors import Decline
+from converters.lowerings.registry import lowering
+from converters.lowerings.windows import all_static, along, channels_first, in_layout, spatial_sizes, static
+
+_MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
+_CHECKED_SIZE = 2**15  # An unknown size is assumed to be below this when roundings are compared.
+_CUBIC_A = -0.75
+
+
+@dataclass(frozen=True)
+class _Axis:
+    size: Var
+    new_size: Var
+    scale: Var | None  # float64. Where there is one, it sets the sampling step even if it gives no whole size.
+
+
+@dataclass(frozen=True)
+class _Sampling:
+    mode: str
+    align_corners: bool
+    half_pixel: bool
+    pins_single: bool  # An axis resized to 1 is sampled with a step of 0, which only the 2-D kernels do.
+
+
+@lowering("nearest_interp", "linear_interp", "bilinear_interp", "trilinear_interp", "bicubic_interp")
+def interpolate(
+    g: Builder,
+    x: Var,
+    *targets: Any,
+    interp_method: str,
+    align_corners: bool,
+    align_mode: int,
+    data_format: str,
+    **attrs: Any,
+) -> Var:
+    x, mode = channels_first(x, data_format), _MODES[interp_method]
+    if mode != "nearest" and x.dtype.kind in "iu":
+        raise Decline("Paddle truncates blended integers, so its answer depends on the order of roundings")
+    half_pixel = not align_corners and (mode == "cubic" or (mode == "linear" and align_mode == 0))
+    how = _Sampling(mode, align_corners, half_pixel, pins_single=x.rank == 4)
+    axes = _axes(g, x, *targets, attrs=attrs)
+    if (sizes := all_static([axis.size for axis in axes])) and sizes == all_static([axis.new_size for axis in axes]):
+        return in_layout(x, data_format)
+    resized = _by_resize(g, x, axes, how)
+    if resized is None:
+        resized = _by_gathering(g, x, axes, how)
+    return in_layout(resized.hint([*x.shape[:2], *(static(axis.new_size) for axis in axes)]), data_format)
+
+
+@lowering("interp_antialias")
+def antialias(
+    g: Builder, x: Var, *targets: Any, interp_method: str, align_corners: bool, data_format: str, **attrs: Any
+) -> Var:
+    x = channels_first(x, data_format)
+    axes = _axes(g, x, *targets, attrs=attrs)
+    scales = _exact_scales(axes)
+    if align_corners or x.dtype != np.float32 or (scales is None and axes[0].scale is not None):
+        raise Decline("antialiasing converts only for float32, unaligned corners, and sizes or exact scales")
+    target = _resize_inputs(g, x, axes, scales)
+    resized = g.Resize(x, None, *target, mode=_MODES[interp_method], antialias=1, cubic_coeff_a=-0.5, exclude_outside=1)
+    return in_layout(resized, data_format)
+
+
+def _axes(
+    g: Builder, x: Var, out_size: Var | None, size_list: list[Var] | None, scale: Var | None, *, attrs: dict[str, Any]
+) -> list[_Axis]:
+    """Paddle takes the new sizes from the first that is present: a list, a tensor, scales, attributes."""
+    sizes = spatial_sizes(x)
+    if size_list:
+        return [_Axis(size, g.ints(new).scalar(), None) for size, new in zip(sizes, size_list)]
+    scales: list[Var | None] = [None] * len(sizes)
+    if scale is not None:
+        scales = list(scale.astype(np.float64).reshape(-1).expand(len(sizes)).hint([len(sizes)]))
+    elif len(given := np.ravel(attrs.get("scale", []))) and given.min() > 0:
+        scales = [g.const(item, np.float64) for item in np.resize(given, len(sizes))]
+    axes = []
+    for index, (size, factor, name) in enumerate(zip(sizes, scales, ("out_d", "out_h", "out_w")[-len(sizes) :])):
+        if out_size is not None:
+            new_size = g.ints(out_size)[index]
+        else:
+            new_size = g.const(attrs[name]) if factor is None else (size.astype(np.float64) * factor).astype(np.int64)
+        axes.append(_Axis(size, new_size, factor))
+    return axes
+
+
+def _by_resize(g: Builder, x: Var, axes: list[_Axis], how: _Sampling) -> Var | None:
+    scales = _exact_scales(axes)
+    if how.mode == "nearest":
+        if x.dtype != np.float32 or how.align_corners or not scales or not all(map(_picks_same_pixels, axes, scales)):
+            return None
+        sampling = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+        return g.Resize(x, None, *_resize_inputs(g, x, axes, scales), mode="nearest", **sampling)
+    # ONNX Runtime moves neighbouring Transposes through a Resize, and then cannot run a cubic one.
+    if how.mode == "cubic" or x.dtype == np.float64:
+        return None
+    if scales is None and axes[0].scale is not None and not how.align_corners:
+        return None
+    coordinates = "align_corners" if how.align_corners else "half_pixel" if how.half_pixel else "asymmetric"
+    new_sizes = [static(axis.new_size) or int(scales[at] if scales else 0) for at, axis in enumerate(axes)]
+    if how.half_pixel and how.pins_single and min(new_sizes) <= 1:
+        coordinates = "pytorch_half_pixel"
+    target = _resize_inputs(g, x, axes, scales)
+    return g.Resize(x, None, *target, mode="linear", coordinate_transformation_mode=coordinates)
+
+
+def _resize_inputs(g: Builder, x: Var, axes: list[_Axis], scales: list[float] | None) -> tuple[Var | None, ...]:
+    if scales is None:
+        return None, g.ints(x.sizes(0, 2), [axis.new_size for axis in axes])
+    return (g.const([1, 1, *scales], np.float32),)
+
+
+def _exact_scales(axes: list[_Axis]) -> list[float] | None:
+    """Constant scales from which Resize, working in float32, derives Paddle's sizes."""
+    scales = []
+    for axis in axes:
+        size, new_size = static(axis.size), static(axis.new_size)
+        if axis.scale is not None and axis.scale.const is not None:
+            scale = float(axis.scale.const)
+        elif axis.scale is None and size and new_size:
+            scale = new_size / size
+        else:
+            return None
+        sizes = np.arange(1, _CHECKED_SIZE) if size is None else np.array([size])
+        derived = (sizes.astype(np.float32) * np.float32(scale)).astype(np.int64)
+        if np.any(derived != ((sizes * scale).astype(np.int64) if new_size is None else new_size)):
+            return None
+        if scale != 1 and np.any((derived == sizes) & (sizes > 1)):  # Whether that is a copy depends on other axes.
+            return None
+        scales.append(scale)
+    return scales
+
+
+def _picks_same_pixels(axis: _Axis, scale: float) -> bool:
+    """Resize divides by the scale and Paddle multiplies by its inverse, which can round to another pixel."""
+    targets = np.arange(static(axis.new_size) or _CHECKED_SIZE, dtype=np.float32)
+    return np.array_equal(np.floor(targets / np.float32(scale)), np.floor(targets * np.float32(1 / scale)))
+
+
+def _by_gathering(g: Builder, x: Var, axes: list[_Axis], how: _Sampling) -> Var:
+    is_copy = g.const(True)
+    for axis in axes:
+        is_copy = is_copy & g.Equal(axis.size, axis.new_size)
+    if how.mode != "nearest" and x.dtype != np.float64:
+        x = x.astype(np.float32)
+    # The last axis is the slowest to gather, so it goes while an enlarged image is still small.
+    for index, axis in reversed(list(enumerate(axes, 2))):
+        step = g.Where(is_copy, g.const(1.0), _step(g, axis, how))
+        targets, last = g.arange(axis.new_size).astype(np.float32), axis.size - 1
+        if how.mode == "nearest":
+            sources = (targets * step).astype(np.float64) + (0.5 if how.align_corners else 0.0)
+            x = g.Gather(x, g.Min(sources.astype(np.int64), last), axis=index)
+            continue
+        if not how.half_pixel:
+            sources = targets * step
+        elif how.mode == "cubic" or x.rank == 3:
+            sources = _centres(targets, step, np.float64)
+        else:  # Paddle's kernels differ in the precision of their positions, which shows in float64.
+            sources = _centres(targets, step, np.float64 if (x.rank, index) == (4, 2) else np.float32).astype(
+                np.float32
+            )
+        sources = sources.astype(x.dtype)
+        x = _blended(g, x, index, sources if how.mode == "cubic" else g.Max(sources, 0), how.mode)
+    return x
+
+
+def _centres(targets: Var, step: Var, precision: type) -> Var:
+    return (targets + 0.5).astype(precision) * step.astype(precision) - 0.5
+
+
+def _step(g: Builder, axis: _Axis, how: _Sampling) -> Var:
+    """The distance between samples. Paddle keeps it in float32 for every dtype."""
+    size, new_size = axis.size.astype(np.float32), axis.new_size.astype(np.float32)
+    if how.align_corners:
+        return (size - 1) / g.Max(new_size - 1, 1)
+    step = size / new_size if axis.scale is None else (1 / axis.scale).astype(np.float32)
+    return g.Where(new_size > 1, step, 0) if how.pins_single else step
+
+
+def _blended(g: Builder, x: Var, axis: int, sources: Var, mode: str) -> Var:
+    below = g.Floor(sources)
+    t = sources - below
+    if mode == "linear":
+        weights = {0: 1 - t, 1: t}
+    else:
+        weights = {-1: _cubic_far(t + 1), 0: _cubic_near(t), 1: _cubic_near(1 - t), 2: _cubic_far(2 - t)}
+    terms = []
+    for offset, weight in weights.items():
+        positions = g.Min(g.Max(below.astype(np.int64) + offset, 0), x.size(axis) - 1)
+        terms.append(g.Gather(x, positions, axis=axis) * along(weight, axis, x.rank))
+    return g.Sum(*terms)
+
+
+def _cubic_near(distance: Var) -> Var:
+    return ((_CUBIC_A + 2) * distance - (_CUBIC_A + 3)) * distance * distance + 1
+
+
+def _cubic_far(distance: Var) -> Var:
+    return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC_A

@@ -1,0 +1,107 @@
+import numpy as np
+import paddle
+import paddle.nn.functional as F
+import pytest
+
+from tests.oracle import case, check, floats, ints, legacy_op, weight
+
+SCALES = [2, 3, 0.5, 0.7, 1.1, 1.7, 1 / 3]
+MODES = {3: ["linear"], 4: ["nearest", "bilinear", "bicubic"], 5: ["nearest", "trilinear"]}
+
+
+def resized(x, mode, **target):
+    """One result for each way to align the samples."""
+    alignments = [{}] if mode == "nearest" else [{}, {"align_corners": True}, {"align_mode": 1}]
+    return [F.interpolate(x, mode=mode, **target, **alignment) for alignment in alignments]
+
+
+def every_target(x):
+    rank = x.ndim - 2
+    targets = [{"scale_factor": scale} for scale in [*SCALES, [1.2, 2.5, 1][:rank]]]
+    targets += [{"size": size[:rank]} for size in ([11, 4, 7], [1, 9, 1], [10, 14, 6], [5, 7, 3], [14, 46, 2])]
+    layout = {1: "NCW", 2: "NCHW", 3: "NCDHW"}[rank]
+    return [resized(x, mode, data_format=layout, **target) for mode in MODES[x.ndim] for target in targets]
+
+
+def after_convolution(x):
+    """ONNX Runtime runs these in its blocked layout, with other kernels."""
+    x = F.conv2d(x, weight(floats(16, 2, 1, 1)))
+    return [resized(x, mode, **target) for mode in MODES[4][:2] for target in ({"scale_factor": 3}, {"size": [10, 7]})]
+
+
+def run_time_targets(x, size, scale):
+    targets = [{"size": size}, {"size": [size[0], 6]}, {"scale_factor": scale}, {"size": paddle.shape(x)[2:] * 2}]
+    return [resized(x, mode, **target) for mode in MODES[4] for target in targets]
+
+
+def channels_last(x):
+    targets = [{"scale_factor": 2}, {"size": [7, 3]}]
+    return [resized(x, mode, data_format="NHWC", **target) for mode in MODES[4] for target in targets]
+
+
+def nearest(x):
+    return F.interpolate(x, scale_factor=2), F.interpolate(x, size=[3, 9])
+
+
+def antialiased(x):
+    targets = [{"size": [3, 4]}, {"size": [9, 3]}, {"scale_factor": 0.5}]
+    return [F.interpolate(x, mode=mode, antialias=True, **target) for mode in MODES[4][1:] for target in targets]
+
+
+def legacy(x):
+    def op(mode, **attrs):
+        return legacy_op(f"{mode}_interp_v2", {"X": x}, interp_method=mode, **attrs)
+
+    scales = [[scale] * 2 for scale in (2.0, 0.7, 1.5)]
+    targets = [{"out_h": 9, "out_w": 4}, *({"scale": scale} for scale in scales)]
+    return [
+        op(mode, align_corners=corners, **target)
+        for mode in MODES[4][:2]
+        for corners in (True, False)
+        for target in targets
+    ]
+
+
+X, FREE = floats(2, 2, 5, 7), (0, 2, 3)
+OTHERS = [(floats(1, 2, 10, 3),), (floats(1, 2, 4, 26),)]
+
+
+def targets(height, width, *scales):
+    return np.array([height, width], "int32"), np.array(scales, "float32")
+
+
+CASES = [
+    case("images", every_target, X, more=[(floats(0, 2, 5, 7),)]),
+    case("images_dynamic", every_target, X, dynamic=FREE, more=OTHERS),
+    case("images_float64", every_target, X.astype("float64")),
+    case("volumes_float64", every_target, floats(1, 1, 5, 7, 3, dtype="float64")),
+    case("rows_float64", every_target, floats(1, 2, 30, dtype="float64")),
+    case("rows", every_target, floats(2, 2, 10), dynamic=(0, 2), more=[(floats(1, 2, 5),)]),
+    case("volumes", every_target, floats(1, 2, 5, 7, 3), dynamic=(0, 2, 3, 4), more=[(floats(2, 2, 3, 4, 10),)]),
+    case(
+        "run_time",
+        run_time_targets,
+        X,
+        *targets(8, 3, 1.5, 0.7),
+        dynamic=[FREE, (), ()],
+        more=[(X, *targets(1, 7, 1.1, 1.1))],
+    ),
+    case("after_convolution", after_convolution, X),
+    case("channels_last", channels_last, X, dynamic=(0, 1, 2)),
+    case("integers", nearest, ints(1, 2, 4, 4, high=2**62)),
+    case("bytes", nearest, ints(1, 2, 4, 4, high=255, dtype="uint8")),
+    case(
+        "blended_bytes",
+        lambda x: resized(x, "bilinear", size=[3, 3]),
+        ints(1, 1, 4, 4, dtype="uint8"),
+        declines="truncates",
+    ),
+    case("antialias", antialiased, floats(1, 2, 8, 11), dynamic=FREE),
+    case("legacy_v2", legacy, X, dynamic=FREE, more=OTHERS, legacy=True),
+    case("legacy_v2_static", legacy, *OTHERS[0], legacy=True),
+]
+
+
+@pytest.mark.parametrize("row", CASES)
+def test_matches_paddle(row):
+    check(row)
