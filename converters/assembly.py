@@ -47,9 +47,9 @@ class Assembler:
         self._values: dict[Value, Any] = {}
         self._blockers: list[Blocker] = []
         self._loose: set[Value] = set()
-        self._forced = {value: _graph_input(tap_name(value, "forced"), value.type, False) for value in forced}
+        self._forced = {value: _graph_input(tap_name(value, "forced"), value.type) for value in forced}
         self._computed: dict[Value, Any] = {}
-        inputs = [_graph_input(op.attrs["name"], op.results[0].type, True) for op in self._program.inputs]
+        inputs = [_graph_input(op.attrs["name"], op.results[0].type) for op in self._program.inputs]
         for op, value in zip(self._program.inputs, inputs):
             self._values[op.results[0]] = _unpacked(Var(self._g, value), op.results[0].type)
         self._block(self._program.body)
@@ -101,8 +101,9 @@ class Assembler:
             if result is not None:
                 result = _conformed(result, value.type, value not in self._loose)
                 self._values[value] = self._computed[value] = result
-            if value in self._forced:
-                self._values[value] = _unpacked(Var(self._g, self._forced[value]), value.type)
+            if result is not None and value in self._forced:
+                self._forced[value].shape = result.value.shape.copy()
+                self._values[value] = Var(self._g, self._forced[value])
 
     def _convert(self, op: Op, operands: list[Any]) -> Any:
         if op.name == "parameter":
@@ -151,8 +152,8 @@ def tap_name(value: Value, role: str = "tap") -> str:
 
 def _route(op: Op, overrides: Mapping[str, Lowering | None]) -> Lowering | Decline | None:
     """Our lowering, a refusal, or None for paddle2onnx."""
-    if op.name in overrides:
-        return overrides[op.name]
+    if (name := op.name.removeprefix("custom_op.")) in overrides:
+        return overrides[name]
     if any(_is_complex(value.type) for value in (*op.operands, *op.results) if value):
         return COMPLEX_LOWERINGS.get(op.name) or Decline("it has no conversion for complex numbers")
     if op.name in LOWERINGS:
@@ -173,10 +174,10 @@ def _part_type(kind: TensorType) -> TensorType:
     return TensorType(np.finfo(kind.dtype).dtype, kind.shape)
 
 
-def _graph_input(name: str, kind: Type, sized: bool) -> ir.Value:
+def _graph_input(name: str, kind: Type) -> ir.Value:
     if not isinstance(kind, TensorType):
         raise Blocked([Blocker("pd_op.data", f"input {name}", "the input is not a dense tensor")])
-    shape = [size if sized and size is not None else f"{name}.dim{axis}" for axis, size in enumerate(kind.shape)]
+    shape = [size if size is not None else f"{name}.dim{axis}" for axis, size in enumerate(kind.shape)]
     if _is_complex(kind):
         return nodes.placeholder(_part_type(kind).dtype, [*shape, 2], name)
     return nodes.placeholder(kind.dtype, shape, name)

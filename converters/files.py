@@ -52,7 +52,7 @@ class PaddleSource:
                 name = os.fsencode(path.relative_to(self.params).as_posix())
                 if name in program and path.is_file():
                     digest.update(name + file_digest(path))
-        elif self.params is not None:
+        elif self.params is not None and self.params.exists():
             digest.update(file_digest(self.params))
         return digest.hexdigest()
 
@@ -78,11 +78,13 @@ def find_model(first: PathLike, second: PathLike | None = None) -> Source:
     """Resolves a folder, a file, a path prefix, (program, params) or (folder, prefix)."""
     if not os.fspath(first):
         raise ModelNotFoundError("The model path is empty. Give a model folder or file.")
-    path = Path(first).expanduser().absolute()
+    path = _local(first)
     if second is not None and os.fspath(second):
         if path.is_dir():
             return _from_prefix(path / second)
-        return PaddleSource(_existing(path), _existing(Path(second).expanduser().absolute()))
+        if not path.exists():
+            raise ModelNotFoundError(f"{path} does not exist.")
+        return PaddleSource(path, _local(second))  # A model without weights has no such file.
     if path.is_dir():
         return _from_folder(path)
     if not path.exists():
@@ -115,10 +117,12 @@ def read_head(path: Path) -> bytes:
         return file.read(_HEAD_BYTES)
 
 
-def _existing(path: Path) -> Path:
-    if not path.exists():
-        raise ModelNotFoundError(f"{path} does not exist.")
-    return path
+def _local(path: PathLike) -> Path:
+    if os.fspath(path).startswith("hf:"):
+        from converters.hub import download
+
+        return download(os.fspath(path))
+    return Path(path).expanduser().absolute()
 
 
 def _from_file(path: Path) -> Source:

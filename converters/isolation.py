@@ -21,8 +21,11 @@ T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
 
 
-def isolated(function: Callable[..., T], *args: Any) -> T:
-    """The function's result or exception; ChildDiedError if it kills its process. Without fork, a plain call."""
+def isolated(function: Callable[..., T], *args: Any, seconds: int = 0) -> T:
+    """The function's result or exception; ChildDiedError if it kills its process or takes more than `seconds`.
+
+    Where there is no fork, a plain call.
+    """
     if not hasattr(os, "fork"):
         return function(*args)
     reader, writer = os.pipe()
@@ -30,7 +33,9 @@ def isolated(function: Callable[..., T], *args: Any) -> T:
     if not (child := os.fork()):
         try:
             os.close(reader)
-            _die_with(parent)
+            bind_to_parent(parent)
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(seconds)
             with os.fdopen(writer, "wb") as pipe:
                 pickle.dump(outcome_of(function, *args), pipe, pickle.HIGHEST_PROTOCOL)
         finally:
@@ -54,6 +59,7 @@ def outcome_of(function: Callable[..., T], *args: Any) -> tuple[bool, Any]:
         return True, function(*args)
     except Exception as error:
         portable = type(error).__module__ in ("builtins", "converters.errors")
+        portable &= all(isinstance(arg, str | int) for arg in error.args)
         sent = error if portable else RuntimeError(f"{type(error).__name__}: {error}")
         sent.add_note(f"In the child process:\n{''.join(traceback.format_tb(error.__traceback__))}")
         return False, sent
@@ -70,7 +76,8 @@ def describe_exit(status: int) -> str:
     return f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
 
 
-def _die_with(parent: int) -> None:
+def bind_to_parent(parent: int) -> None:
+    """In a fresh fork: die with the parent, and quietly."""
     import resource
 
     faulthandler.disable()

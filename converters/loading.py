@@ -15,12 +15,12 @@ import paddle
 from paddle.base import core
 
 from converters import legacy
-from converters.errors import ModelError
+from converters.errors import ModelError, ModelNotFoundError
 from converters.files import PaddleSource, reject_placeholder
 from converters.isolation import isolated, memory_files
-from converters.program import Json, Program, TensorType, parse_program
+from converters.program import Json, Program, TensorType, Type, parse_program
 from converters.stock import PROGRAM_VERSION
-from converters.weights import read_weights
+from converters.weights import read_weights, tensor_type
 
 
 @dataclass
@@ -33,6 +33,18 @@ class PaddleModel:
     @property
     def is_legacy(self) -> bool:
         return not isinstance(self.saved, dict)
+
+    def signature(self) -> dict[str, list[list[object]]]:
+        """[name, dtype, shape] for each input and output, as declared. Needs no translation."""
+        if isinstance(self.saved, dict):
+            program = parse_program(self.saved)
+            sides = [
+                [(op.attrs["name"], op.results[0].type) for op in ops] for ops in (program.inputs, program.outputs)
+            ]
+        else:
+            sides = [_legacy_side(self.saved, "feed"), _legacy_side(self.saved, "fetch")]
+        inputs, outputs = ([_described(*item) for item in side] for side in sides)
+        return {"inputs": inputs, "outputs": outputs}
 
     def document(self) -> Json:
         """The program as current PIR. Raises, or reports a dead child, when Paddle cannot translate it."""
@@ -67,6 +79,29 @@ def open_model(source: PaddleSource) -> Iterator[PaddleModel]:
         yield PaddleModel(folder / name, params_path, read_weights(view, expected, source.params_name), saved)
 
 
+def signature_job(channel: object, source: PaddleSource) -> dict[str, list[list[object]]]:
+    with open_model(source) as model:
+        return model.signature()
+
+
+def _described(name: str, kind: Type) -> list[object]:
+    if not isinstance(kind, TensorType):
+        raise ModelError(f"{name} is not a dense tensor, and a predictor has no way to pass it.")
+    return [name, kind.dtype.name, list(kind.shape)]
+
+
+def _legacy_side(description: legacy.pb.ProgramDesc, op_type: str) -> list[tuple[str, Type]]:
+    block = description.blocks[0]
+    tensors = {var.name: var.type.dense_tensor.tensor for var in block.vars if var.type.HasField("dense_tensor")}
+    columns = {
+        next(attr.i for attr in op.attrs if attr.name == "col"): (op.outputs if op_type == "feed" else op.inputs)[0]
+        for op in block.ops
+        if op.type == op_type
+    }
+    names = [columns[column].arguments[0] for column in sorted(columns)]
+    return [(name, tensor_type(tensors[name]) if name in tensors else None) for name in names]
+
+
 def _parse_json(data: bytes, file: str) -> tuple[Json, Program]:
     try:
         document = json.loads(data)
@@ -87,12 +122,13 @@ def _gather_params(source: PaddleSource, expected: dict[str, TensorType], target
     with target.open("wb") as combined:
         if isinstance(params, bytes):
             combined.write(params)
-        elif params is not None and not params.is_dir():
+        elif params is not None and params.is_file():
             with params.open("rb") as file:
                 shutil.copyfileobj(file, combined)
         elif expected and (params is None or not any((params / name).is_file() for name in expected)):
-            raise ModelError(
-                f"{source.program_name} has {len(expected)} parameters, but its weights are missing. "
+            absent = "its weights are missing" if params is None or params.is_dir() else f"{params} does not exist"
+            raise ModelNotFoundError(
+                f"{source.program_name} has {len(expected)} parameters, but {absent}. "
                 "Put the .pdiparams file of the same name beside it, or give both."
             )
         elif params is not None:

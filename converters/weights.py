@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import struct
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,11 @@ _MAX_HEADER_BYTES = 1024
 _MAX_LOD_LEVELS = 16
 
 
+def tensor_type(header: Any) -> TensorType:
+    """From a TensorDesc message."""
+    return TensorType(DTYPES[header.data_type], tuple(size if size >= 0 else None for size in header.dims))
+
+
 def read_weights(data: Any, expected: Mapping[str, TensorType], file: str) -> dict[str, np.ndarray]:
     """Views into the buffer `data`, which holds the tensors without names, in the sorted order of `expected`."""
     reader = _Reader(memoryview(data), file)
@@ -37,6 +43,15 @@ def read_weights(data: Any, expected: Mapping[str, TensorType], file: str) -> di
     if surplus := len(reader.data) - reader.offset:
         raise reader.mismatch(f"{surplus} bytes are left after the program's {len(expected)} parameters")
     return weights
+
+
+def write_weights(path: Path, weights: Mapping[str, np.ndarray]) -> None:
+    codes = {dtype: code for code, dtype in DTYPES.items()}
+    with path.open("wb") as file:
+        for name in sorted(weights):
+            header = VarType.TensorDesc(data_type=codes[weights[name].dtype], dims=weights[name].shape)
+            file.write(struct.pack("<IQIi", 0, 0, 0, header.ByteSize()) + header.SerializeToString())
+            file.write(weights[name].tobytes())
 
 
 class _Reader:
@@ -58,7 +73,7 @@ class _Reader:
             raise self._foreign(name) from None
         if not header.IsInitialized() or header.data_type not in DTYPES or min(header.dims, default=0) < 0:
             raise self._foreign(name)
-        found = TensorType(DTYPES[header.data_type], tuple(header.dims))
+        found = tensor_type(header)
         if not _fits(found, expected):
             raise self.mismatch(f"it has {found} where the program has {name}, {expected}")
         array = np.frombuffer(self._take(math.prod(header.dims) * found.dtype.itemsize, name), found.dtype)

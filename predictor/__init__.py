@@ -1,0 +1,64 @@
+"""Paddle's predictor API on ONNX Runtime."""
+
+# First, because it turns ONNX Runtime's telemetry off before anything loads ONNX Runtime.
+from converters.errors import ConversionError, ModelError, ModelNotFoundError
+from converters.report import ConversionReport
+from predictor.cancellation import Cancellation
+from predictor.compat.functions import (
+    InternalUtils,
+    _get_phi_kernel_name,
+    convert_to_mixed_precision,
+    get_num_bytes_of_data_type,
+    get_trt_compile_version,
+    get_trt_runtime_version,
+    get_version,
+)
+from predictor.compat.paddle_types import XpuConfig
+from predictor.compat.startup.paddle_ort_hook import install as patch_paddle
+from predictor.config import AnalysisConfig
+from predictor.enums import DataType, PlaceType, PrecisionType
+from predictor.errors import DeviceError, FallbackWarning, InputError, RunCancelledError, RunError, RunTimeoutError
+from predictor.pool import PredictorPool
+from predictor.predictor import ONNXRuntimePredictor, create_predictor
+from predictor.specs import ModelMetadata, TensorSpec
+from predictor.tensor import Tensor
+
+__version__ = "0.1.0"
+
+Config = AnalysisConfig
+Predictor = ONNXRuntimePredictor
+
+__all__ = [
+    "AnalysisConfig",
+    "Cancellation",
+    "Config",
+    "ConversionError",
+    "ConversionReport",
+    "DataType",
+    "DeviceError",
+    "FallbackWarning",
+    "InputError",
+    "InternalUtils",
+    "ModelError",
+    "ModelMetadata",
+    "ModelNotFoundError",
+    "ONNXRuntimePredictor",
+    "PlaceType",
+    "PrecisionType",
+    "Predictor",
+    "PredictorPool",
+    "RunCancelledError",
+    "RunError",
+    "RunTimeoutError",
+    "Tensor",
+    "TensorSpec",
+    "XpuConfig",
+    "_get_phi_kernel_name",
+    "convert_to_mixed_precision",
+    "create_predictor",
+    "get_num_bytes_of_data_type",
+    "get_trt_compile_version",
+    "get_trt_runtime_version",
+    "get_version",
+    "patch_paddle",
+]

@@ -1,0 +1,24 @@
+"""The result of a conversion, and the description of Paddle's interface that travels inside it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from converters.report import ConversionReport
+
+Buffer = bytes | memoryview
+
+# ONNX metadata: {"format": 1, "inputs": [[name, dtype, shape], ...], "outputs": [...]}, in the graph's order.
+# ONNX cannot say that two outputs share a name, or that a last axis of 2 holds a complex number.
+SIGNATURE_KEY = "paddle_ort.signature"
+SIGNATURE_FORMAT = 1
+WEIGHTS_FILE = "weights.bin"  # What the graph calls `weights`.
+
+
+@dataclass
+class ConvertedModel:
+    report: ConversionReport
+    graph: Buffer = b""  # Empty unless the report is truthy.
+    weights: Buffer = b""  # The large tensors, as ONNX external data: a protobuf cannot pass 2 GB.
+    optimized: bool = False  # ONNX Runtime has already optimised the graph, for this processor.
+    source_digest: str = ""

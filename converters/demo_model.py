@@ -1,0 +1,25 @@
+"""The worker job that exports a model for `paddle-ort demo`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import paddle
+
+from converters.worker.channel import Channel
+
+
+def export_job(channel: Channel, folder: Path) -> None:
+    """MobileNetV3-small with random weights."""
+    channel.send("progress", "exporting MobileNetV3")
+    paddle.seed(0)
+    network = paddle.vision.models.mobilenet_v3_small()
+    # With its norms' statistics left at 0 and 1, an untrained network's signal dies out and proves nothing.
+    for layer in network.sublayers():
+        if isinstance(layer, paddle.nn.BatchNorm2D):
+            layer._momentum = 0.0
+    with paddle.no_grad():
+        network(paddle.uniform([2, 3, 224, 224]))
+    network.eval()
+    image = paddle.static.InputSpec([None, 3, 224, 224], "float32", "image")
+    paddle.jit.save(paddle.jit.to_static(network, input_spec=[image], full_graph=True), str(folder / "inference"))

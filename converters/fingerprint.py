@@ -1,0 +1,69 @@
+"""The cache key: everything that shapes a conversion's result."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform
+import sys
+from pathlib import Path
+
+import onnxruntime as ort
+
+from converters.files import file_digest
+from converters.options import ConversionOptions
+
+_DISTRIBUTIONS = ("paddlepaddle", "paddle2onnx-", "onnx-", "onnx_ir-", "numpy-")
+
+
+def cache_key(source_digest: str, options: ConversionOptions) -> str:
+    digest = hashlib.sha256()
+    settings = [options.target, options.rewrite, options.verify, sorted(options.skipped_steps), options.interpreter]
+    machine = processor() if options.target == "cpu" else ""
+    digest.update(repr([source_digest, _software(), machine, settings]).encode())
+    for library in (*options.ort_libraries, *options.paddle_libraries):
+        digest.update(file_digest(library))
+    for sample in options.samples:
+        for name, array in sorted(sample.items()):
+            digest.update(repr([name, array.dtype.name, array.shape]).encode() + array.tobytes())
+    if options.lowerings:
+        digest.update(pickled_lowerings(options))
+    return digest.hexdigest()[:40]
+
+
+def pickled_lowerings(options: ConversionOptions) -> bytes:
+    """Users' functions by value, so that the worker needs none of their modules and an edit changes the key."""
+    import cloudpickle
+
+    names = {getattr(function, "__module__", None) or "" for function in options.lowerings.values()}
+    modules = [sys.modules[name] for name in names if name in sys.modules and not name.startswith(f"{__package__}.")]
+    modules = [module for module in modules if module.__name__ not in cloudpickle.list_registry_pickle_by_value()]
+    with contextlib.ExitStack() as stack:
+        for module in modules:
+            cloudpickle.register_pickle_by_value(module)
+            stack.callback(cloudpickle.unregister_pickle_by_value, module)
+        return cloudpickle.dumps(dict(sorted(options.lowerings.items())))
+
+
+@functools.cache
+def processor() -> str:
+    """Enough to tell apart CPUs for which ONNX Runtime lays out tensors differently."""
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as info:
+        return next((line for line in info if line.startswith(("flags", "Features"))), platform.machine())
+    return f"{platform.machine()} {platform.processor()} {platform.node()}"
+
+
+@functools.cache
+def _software() -> str:
+    """Our converter's source, and the versions of the others, found without importing them."""
+    digest = hashlib.sha256(ort.__version__.encode())
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    installed = set()
+    for folder in sys.path:
+        with contextlib.suppress(OSError):
+            names = os.listdir(folder)  # noqa: PTH208  (importlib.metadata would cost a fifth of a warm start)
+            installed |= {name for name in names if name.startswith(_DISTRIBUTIONS) and name.endswith(".dist-info")}
+    return f"{digest.hexdigest()} {sorted(installed)}"

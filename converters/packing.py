@@ -1,0 +1,56 @@
+"""Serialises a graph, with its large tensors in one buffer beside it."""
+
+from __future__ import annotations
+
+import io
+import tempfile
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from converters.converted import WEIGHTS_FILE, Buffer, ConvertedModel
+
+_INLINE_BYTES = 1024  # ONNX Runtime reads shapes and the like from the graph itself.
+_ALIGNMENT = 64
+_MAX_PROTOBUF_BYTES = 2**31 - 2**20
+
+
+def pack(model: ir.Model) -> tuple[bytes, bytes]:
+    """The graph and its weights. The model's large initializers are left pointing at the weights."""
+    weights = io.BytesIO()
+    for value in model.graph.initializers.values():
+        tensor = value.const_value
+        if tensor is None or tensor.nbytes <= _INLINE_BYTES:
+            continue
+        weights.write(bytes(-weights.tell() % _ALIGNMENT))
+        offset = weights.tell()
+        weights.write(tensor.numpy().reshape(-1).view("u1").data)
+        shape = ir.Shape(tensor.numpy().shape)
+        value.const_value = ir.ExternalTensor(
+            WEIGHTS_FILE, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name or ""
+        )
+    return ir.to_proto(model).SerializeToString(), weights.getvalue()
+
+
+def unpack(graph: Buffer, weights: Buffer) -> ir.Model:
+    """The reverse of `pack`. Tensors are views of `weights`."""
+    model = ir.from_proto(onnx.load_from_string(bytes(graph)))
+    for value in model.graph.initializers.values():
+        if isinstance(tensor := value.const_value, ir.ExternalTensor):
+            array = np.frombuffer(weights, tensor.dtype.numpy(), tensor.size, tensor.offset or 0)
+            value.const_value = ir.Tensor(array.reshape(tensor.shape.numpy()), name=value.name)
+    return model
+
+
+def save(converted: ConvertedModel, path: Path) -> list[Path]:
+    """Writes one ONNX file, plus NAME.data for a model above 2 GB. A failure leaves existing files as they were."""
+    model = unpack(converted.graph, converted.weights)
+    is_large = len(converted.graph) + len(converted.weights) > _MAX_PROTOBUF_BYTES
+    names = [f"{path.name}.data", path.name] if is_large else [path.name]
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".paddle-ort-") as folder:
+        ir.save(model, Path(folder, path.name), format="protobuf", external_data=names[0] if is_large else None)
+        for name in names:
+            Path(folder, name).replace(path.with_name(name))
+    return [path.with_name(name) for name in names]

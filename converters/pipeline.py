@@ -1,0 +1,154 @@
+"""The conversion itself, as it runs in the worker."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import pickle
+import traceback
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import onnx_ir as ir
+import paddle
+
+from converters import graphs, legacy, native, runtime
+from converters.assembly import Assembler, Blocked
+from converters.builder import Builder
+from converters.converted import SIGNATURE_FORMAT, SIGNATURE_KEY, ConvertedModel
+from converters.errors import ChildDiedError
+from converters.files import PaddleSource
+from converters.loading import PaddleModel, open_model
+from converters.nodes import placeholder
+from converters.options import ConversionOptions
+from converters.packing import pack
+from converters.program import Json, Op, Program, TensorType, Value, parse_program
+from converters.repairs import repair
+from converters.report import Blocker, ConversionReport, Verification
+from converters.rewrites import rewrite
+from converters.stock import PROGRAM_VERSION
+from converters.verification.engines import OrtRunner, Reference
+from converters.verification.verifier import Verifier
+from converters.worker.channel import Channel, Unpickler
+
+
+def warm_up() -> None:
+    """Pays once for what every job would otherwise set up after its fork."""
+    Builder().Abs(placeholder(np.int64, [1]))
+
+
+def convert_job(channel: Channel, source: PaddleSource, options: ConversionOptions, lowerings: bytes) -> ConvertedModel:
+    if lowerings:
+        options = replace(options, lowerings=Unpickler(io.BytesIO(lowerings)).load())
+    native.load_libraries(options.paddle_libraries)
+    return convert_source(source, options, lambda stage: channel.send("progress", stage))
+
+
+def convert_source(
+    source: PaddleSource, options: ConversionOptions, progress: Callable[[str], None] = lambda _: None
+) -> ConvertedModel:
+    progress("reading the model")
+    with open_model(source) as model:
+        try:
+            document = model.document()
+        except (ChildDiedError, RuntimeError, ValueError) as error:
+            return ConvertedModel(_untranslatable(model, error))
+        try:
+            return _Conversion(model, document, options, progress).run()
+        except Blocked as blocked:
+            return ConvertedModel(ConversionReport(_with_version_advice(blocked.blockers, document)))
+        except Exception as error:  # A fault of ours must not keep the model from running on Paddle.
+            traceback.print_exc()
+            return ConvertedModel(ConversionReport(failure=f"{type(error).__name__}: {runtime.summary(error)}"))
+
+
+class _Conversion:
+    def __init__(
+        self, model: PaddleModel, document: Json, options: ConversionOptions, progress: Callable[[str], None]
+    ) -> None:
+        self._model, self._document, self._options, self._progress = model, document, options, progress
+        # Repairs edit attributes in place, and verification needs the document as Paddle saved it.
+        self._program = parse_program(pickle.loads(pickle.dumps(document)), model.is_legacy)
+        repair(self._program, options.skipped_steps)
+        progress("converting operators")
+        self._assembler = Assembler(self._program, model.weights, options.lowerings)
+
+    def run(self) -> ConvertedModel:
+        converted = self._attempt(self._options.rewrite)
+        if converted.report or not self._options.rewrite or converted.report.verification.diverges_at:
+            return converted
+        # No operator is at fault, so a rewrite may be; the plain graph is still far better than none.
+        plain = self._attempt(rewritten=False)
+        if plain.report:
+            plain.report.verification.detail += "; without rewrites, which did not pass"
+        return plain
+
+    def _attempt(self, rewritten: bool) -> ConvertedModel:
+        self._progress("building the graph")
+        try:
+            converted = self._build(rewritten)
+            runner = OrtRunner(converted, self._options.ort_libraries)
+        except Blocked:
+            raise
+        except Exception as error:
+            traceback.print_exc()
+            return ConvertedModel(ConversionReport(failure=f"its graph does not load: {runtime.summary(error)}"))
+        if not self._options.verify:
+            converted.report.verification = Verification("skipped", "verification is switched off")
+            return converted
+        self._progress("comparing with Paddle")
+
+        def probe_graph(taps: Sequence[Value], forced: Sequence[Value], plain: bool) -> OrtRunner:
+            return OrtRunner(self._build(rewritten and not plain, taps, forced), self._options.ort_libraries)
+
+        verifier = Verifier(self._program, Reference(self._model, self._document), runner, probe_graph)
+        converted.report.verification = verifier.verify(self._options.samples)
+        return converted if converted.report else ConvertedModel(converted.report)
+
+    def _build(self, rewritten: bool, taps: Sequence[Value] = (), forced: Sequence[Value] = ()) -> ConvertedModel:
+        options = self._options
+        graph = self._assembler.build(taps, forced)
+        counts = rewrite(graph, options.target, options.skipped_steps) if rewritten else {}
+        model = graphs.finish(graph)
+        model.metadata_props.update(_metadata(self._program, graph))
+        return ConvertedModel(ConversionReport(rewrites=counts), *pack(model))
+
+
+def _metadata(program: Program, graph: ir.Graph) -> dict[str, str]:
+    def describe(op: Op, value: ir.Value) -> list[object]:
+        kind = op.results[0].type
+        assert isinstance(kind, TensorType) and value.shape is not None
+        sizes = list(value.shape)[: kind.rank]
+        return [op.attrs["name"], kind.dtype.name, [size if isinstance(size, int) else size.value for size in sizes]]
+
+    signature = {
+        "format": SIGNATURE_FORMAT,
+        "inputs": list(map(describe, program.inputs, graph.inputs)),
+        "outputs": list(map(describe, program.outputs, graph.outputs)),
+    }
+    return {
+        SIGNATURE_KEY: json.dumps(signature),
+        "paddle_ort.source_format": "legacy" if program.legacy else "pir",
+        "paddle_ort.paddle_version": paddle.__version__,
+    }
+
+
+def _untranslatable(model: PaddleModel, error: Exception) -> ConversionReport:
+    with contextlib.suppress(AttributeError):
+        if unknown := legacy.unknown_operators(model.saved):
+            reason = f"Paddle {paddle.__version__} does not know it; export the model again, or load its library"
+            return ConversionReport([Blocker(name, "in the legacy program", reason) for name in unknown])
+    return ConversionReport([Blocker("the legacy program", "translation to PIR", runtime.summary(error))])
+
+
+def _with_version_advice(blockers: list[Blocker], document: Json) -> list[Blocker]:
+    version = document["base_code"]["version"]
+    if version <= PROGRAM_VERSION:
+        return blockers
+    advice = (
+        f" (the program has format {version}, from a newer Paddle than the {paddle.__version__} here; "
+        "upgrade paddle-ort, or export with that version)"
+    )
+    return [replace(blocker, reason=blocker.reason + advice) for blocker in blockers]

@@ -1,0 +1,101 @@
+"""Recognises activations and norms that models spell out in arithmetic, so that they fuse."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from converters.builder import Builder, Var
+from converters.rewrites.affine import as_affine
+from converters.rewrites.engine import Node, is_float32, maker, near, rule, same
+
+_SIXTH = 1 / 6
+
+
+def _scalar_chain(x: Var) -> tuple[Var, float, float]:
+    """(source, scale, bias) such that x = source * scale + bias."""
+    scale, bias = 1.0, 0.0
+    while (step := as_affine(maker(x, "Add", "Sub", "Mul", "Div"))) and step.scale.size == step.bias.size == 1:
+        x, scale, bias = step.x, scale * step.scale.item(), bias + scale * step.bias.item()
+    return x, scale, bias
+
+
+def _factors(x: Var, top: bool = True) -> tuple[list[Var], float]:
+    """The tensors and the number whose product is x."""
+    node = maker(x, "Mul", "Div", shared=top)
+    if x.const is not None and x.const.size == 1:
+        return [], x.const.item()
+    if node is None or (node.op_type == "Div" and (node[1].const is None or not node[1].const.all())):
+        return [x], 1.0
+    (left, first), (right, second) = _factors(node[0], False), _factors(node[1], False)
+    if node.op_type == "Div":
+        return ([x], 1.0) if right else (left, first / second)
+    return left + right, first * second
+
+
+def _gated(node: Node) -> list[tuple[Var, Var, float]]:
+    """Each way to read the node as x * gate * number."""
+    if not is_float32(node.out):
+        return []
+    tensors, number = _factors(node.out)
+    if len(tensors) != 2 or any(item.value.shape is None or item.rank != node.out.rank for item in tensors):
+        return []
+    return [(tensors[0], tensors[1], number), (tensors[1], tensors[0], number)]
+
+
+def _close(*pairs: tuple[float, float]) -> bool:
+    return all(math.isclose(got, want, rel_tol=1e-6) for got, want in pairs)
+
+
+@rule("Mul", "Div")
+def recognize_hard_swish(g: Builder, node: Node) -> Var | None:
+    """x * clip(x + 3, 0, 6) / 6, or x * hard_sigmoid(x)."""
+    for x, gate, number in _gated(node):
+        if hard := maker(gate, "HardSigmoid"):
+            slope, offset = hard.attrs.get("alpha", 0.2), hard.attrs.get("beta", 0.5)
+            if same(hard[0], x) and _close((slope, _SIXTH), (offset, 0.5), (number, 1)):
+                return g.HardSwish(x)
+        if (clip := maker(gate, "Clip")) and clip.optional(1) is not None and clip.optional(2) is not None:
+            shift = maker(clip[0], "Add")
+            shifted = shift and any(same(a, x) and near(b, 3) for a, b in shift.either_way())
+            if shifted and near(clip[1], 0) and near(clip[2], 6) and _close((number, _SIXTH)):
+                return g.HardSwish(x)
+    return None
+
+
+@rule("Mul", "Div")
+def recognize_gelu(g: Builder, node: Node) -> Var | None:
+    """x * (1 + erf(x / sqrt 2)) / 2, or with tanh(sqrt(2 / pi) * (x + 0.044715 x^3)) for the erf."""
+    for x, gate, number in _gated(node):
+        curve, scale, bias = _scalar_chain(gate)
+        if not _close((scale * number, 0.5), (bias * number, 0.5)) or not (inner := maker(curve, "Erf", "Tanh")):
+            continue
+        argument, slope = _factors(inner[0])
+        if inner.op_type == "Erf" and len(argument) == 1 and same(argument[0], x) and _close((slope, 0.5**0.5)):
+            return g.Gelu(x)
+        if inner.op_type == "Tanh" and len(argument) == 1 and _close((slope, (2 / math.pi) ** 0.5)):
+            total = maker(argument[0], "Add")
+            if total and any(same(a, x) and _is_cubic_term(b, x) for a, b in total.either_way()):
+                return g.Gelu(x, approximate="tanh")
+    return None
+
+
+def _is_cubic_term(term: Var, x: Var) -> bool:
+    tensors, number = _factors(term)
+    power = maker(tensors[0], "Pow") if len(tensors) == 1 else None
+    cubed = (same(power[0], x) and near(power[1], 3)) if power else [same(t, x) for t in tensors] == [True] * 3
+    return cubed and _close((number, 0.044715))
+
+
+@rule("Add")
+def merge_residual_gate(g: Builder, node: Node) -> Var | None:
+    """x + x * gate = x * (gate + 1), where the gate is one number for each channel."""
+    for x, gated in node.either_way():
+        for factor, gate in product.either_way() if (product := maker(gated, "Mul")) else ():
+            if same(factor, x) and is_float32(gate) and gate.rank > 2 and set(gate.shape[2:]) == {1}:
+                return x * (gate + np.float32(1))
+    return None
+
+
+RULES = [recognize_hard_swish, recognize_gelu, merge_residual_gate]

@@ -1,0 +1,91 @@
+"""A feature map in ONNX Runtime's blocked layout."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from converters.builder import Builder, Var
+from converters.rewrites.geometry import Extent, extent_of
+from converters.rewrites.machine import NCHWC, block_size
+
+_REORDER_ALIGNMENT = 4  # ReorderInput takes channels in fours.
+
+
+@dataclass(frozen=True)
+class Blocked:
+    """`value` is typed [N, width, H, W], but its memory is [N, width / block, H, W, block].
+
+    Channel c lies at `positions[c]`. Other positions hold finite filler, which meets only zero weights. Since weights
+    can be arranged to match, channels may lie in any order: shuffling, splitting and joining them need move nothing.
+    """
+
+    value: ir.Value
+    positions: np.ndarray
+    width: int
+    extent: Extent
+
+    @property
+    def is_dense(self) -> bool:
+        return np.array_equal(self.positions, np.arange(len(self.positions)))
+
+    @property
+    def is_point(self) -> bool:
+        """One pixel, for which the blocked and plain layouts are the same."""
+        return self.extent[1:] == (1, 1)
+
+    def var(self, g: Builder) -> Var:
+        return Var(g, self.value)
+
+    def lies_like(self, other: Blocked) -> bool:
+        return self.width == other.width and np.array_equal(self.positions, other.positions)
+
+    def holding(self, x: Var, **changes: Any) -> Blocked:
+        result = replace(self, value=x.value, **changes)
+        batch, height, width = (size if isinstance(size, int) else None for size in result.extent)
+        x.value.type, x.value.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape([batch, result.width, height, width])
+        return result
+
+    def spread(self, values: np.ndarray, axis: int = 0) -> np.ndarray:
+        """Per-channel values moved to their positions, with zeros for the filler."""
+        shape = list(values.shape)
+        shape[axis] = self.width
+        result = np.zeros(shape, np.float32)
+        result[(slice(None),) * axis + (self.positions,)] = values
+        return result
+
+    def by_blocks(self, g: Builder) -> Var:
+        """A view in the true shape, where ordinary broadcasting is right."""
+        return g.Reshape(self.var(g), [0, self.width // block_size(), 0, 0, block_size()])
+
+    def from_blocks(self, x: Var, extent: Extent) -> Blocked:
+        return self.holding(x.g.Reshape(x, [0, self.width, 0, 0]), extent=extent)
+
+    def plain(self, g: Builder) -> Var:
+        used = int(self.positions.max()) + 1
+        if self.is_point:
+            x, used = self.var(g), self.width
+        else:
+            x = g.ReorderOutput(self.var(g), channels=used, domain=NCHWC)
+            self.holding(x, width=used)
+        return x if self.is_dense and used == len(self.positions) else g.Gather(x, self.positions, axis=1)
+
+
+def round_up(count: int, multiple: int = 0) -> int:
+    multiple = multiple or block_size()
+    return -(-count // multiple) * multiple
+
+
+def dense(x: Var, channels: int, extent: Extent) -> Blocked:
+    """Describes `x` as blocked, with its channels in order."""
+    return Blocked(x.value, np.arange(channels), round_up(channels), extent).holding(x)
+
+
+def to_blocked(g: Builder, x: Var, channels: int, extent: Extent | None = None) -> Blocked:
+    extent = extent or extent_of(x)
+    if missing := round_up(channels, _REORDER_ALIGNMENT) - channels:
+        x = g.Pad(x, [0, 0, 0, 0, 0, missing, 0, 0])
+    return dense(g.ReorderInput(x, domain=NCHWC), channels, extent)

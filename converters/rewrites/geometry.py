@@ -1,0 +1,54 @@
+"""Proves that two feature maps have the same size, when the sizes themselves are known only at run time."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass
+
+from converters.builder import Var
+from converters.rewrites.engine import Node
+
+
+@dataclass(frozen=True)
+class Unknown:
+    """(root + offset) // divisor. Any chain of windows over one root comes to this form."""
+
+    root: Hashable
+    offset: int = 0
+    divisor: int = 1
+
+
+Size = int | Unknown
+Extent = tuple[Size, Size, Size]  # Batch, height and width.
+
+
+def extent_of(x: Var, fallback: Sequence[Size] | None = None) -> Extent:
+    """What the graph knows for certain, else `fallback`, else sizes equal to no other tensor's."""
+    assert x.value.shape is not None
+    sizes: list[Size] = []
+    for position, axis in enumerate((0, 2, 3)):
+        size = x.value.shape[axis]
+        if isinstance(size, int):
+            sizes.append(size)
+        else:
+            sizes.append(fallback[position] if fallback else Unknown(size.value or (x.value, axis)))
+    return sizes[0], sizes[1], sizes[2]
+
+
+def after_window(extent: Extent, node: Node, kernel: Sequence[int]) -> Extent:
+    attrs = node.attrs
+    pads, auto_pad = attrs.get("pads", [0] * 4), attrs.get("auto_pad", "NOTSET")
+    sizes: list[Size] = [extent[0]]
+    for axis, size in enumerate(extent[1:]):
+        stride, dilation = attrs.get("strides", [1, 1])[axis], attrs.get("dilations", [1, 1])[axis]
+        lost = 1 if auto_pad.startswith("SAME") else dilation * (kernel[axis] - 1) + 1 - pads[axis] - pads[axis + 2]
+        if isinstance(size, int) or attrs.get("ceil_mode"):
+            sizes.append(Unknown((node.raw, axis)))
+        else:
+            sizes.append(Unknown(size.root, size.offset + (stride - lost) * size.divisor, size.divisor * stride))
+    return extent_of(node.out, sizes)
+
+
+def after_upsampling(extent: Extent, node: Node, factors: Sequence[int]) -> Extent:
+    height, width = (size if factor == 1 else Unknown((size, factor)) for size, factor in zip(extent[1:], factors))
+    return extent_of(node.out, (extent[0], height, width))

@@ -1,0 +1,94 @@
+"""Opens a converted model in ONNX Runtime. The worker verifies through the same door that predictors use."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from converters.converted import WEIGHTS_FILE, Buffer
+
+CPU = "CPUExecutionProvider"
+BFLOAT16_CODE = 16  # In ONNX's TensorProto.
+
+
+def quiet_options(libraries: Sequence[Path] = (), threads: int = 1) -> ort.SessionOptions:
+    options = ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    options.log_severity_level = 4  # What goes wrong is raised; logging it too would say it twice.
+    for library in libraries:
+        options.register_custom_ops_library(str(library))
+    return options
+
+
+def open_session(
+    graph: Buffer | Path, weights: Buffer, options: ort.SessionOptions, providers: Sequence[Any] = (CPU,)
+) -> ort.InferenceSession:
+    if weights:
+        options.add_external_initializers_from_files_in_memory([WEIGHTS_FILE], [weights], [len(weights)])
+    model = str(graph) if isinstance(graph, Path) else bytes(graph)
+    session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    session._model_bytes = None  # A second copy of the model, kept only to retry on another provider.
+    return session
+
+
+def summary(error: Exception) -> str:
+    """One line of an engine's message, without its C++ stack and source paths."""
+    text = str(error).rpartition("Error Message Summary:")[2]
+    text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ :", "", text)
+    text = re.sub(r"\(at /\S+\)|\[Hint:.*|-{5,}|/\S+\.(?:cc|h):\d+.*?\) (?=[\w(])", "", text)
+    return " ".join(text.split())[:400]
+
+
+def as_real(array: np.ndarray) -> np.ndarray:
+    """A complex array as the graph takes it, with a last axis of (real, imaginary)."""
+    return np.require(array, requirements="C")[..., None].view(array.real.dtype)
+
+
+def as_complex(array: np.ndarray) -> np.ndarray:
+    return array.view(np.result_type(array.dtype, np.complex64))[..., 0]
+
+
+def to_ort_value(array: np.ndarray) -> ort.OrtValue:
+    """Aliases a contiguous array."""
+    array = np.require(array, requirements="C")
+    if array.dtype.name == "bfloat16":
+        return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), BFLOAT16_CODE)
+    return ort.OrtValue.ortvalue_from_numpy(array)
+
+
+def to_array(value: ort.OrtValue) -> np.ndarray:
+    """Aliases a value in host memory, and copies one from a device."""
+    if value.element_type() != BFLOAT16_CODE:
+        return value.numpy()
+    import ml_dtypes
+
+    host = value if value.device_name() == "cpu" else _copied_to_host(value)
+    return np.asarray(_Bits(host)).view(ml_dtypes.bfloat16)
+
+
+def on_host(value: np.ndarray | ort.OrtValue) -> np.ndarray:
+    return to_array(value) if isinstance(value, ort.OrtValue) else value
+
+
+def _copied_to_host(value: ort.OrtValue) -> ort.OrtValue:
+    host = ort.OrtValue.ortvalue_from_shape_and_type(value.shape(), value.element_type())
+    host.update_inplace(value)
+    return host
+
+
+class _Bits:
+    """Shows NumPy a bfloat16 value as uint16, and keeps the value alive."""
+
+    def __init__(self, value: ort.OrtValue) -> None:
+        self._value = value
+        self.__array_interface__ = {
+            "version": 3,
+            "typestr": np.dtype(np.uint16).str,
+            "shape": tuple(value.shape()),
+            "data": (value.data_ptr(), False),
+        }

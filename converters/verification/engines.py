@@ -1,0 +1,89 @@
+"""The two sides of a comparison. Each run is forked, since a probe can crash or hang either."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from converters import native, runtime
+from converters.converted import ConvertedModel
+from converters.isolation import isolated, memory_files
+from converters.loading import PaddleModel
+from converters.options import Feeds
+from converters.program import Json, Value, fetch_json, op_json, top_block
+from converters.weights import write_weights
+
+_FRESH_IDS = 10**8
+
+
+class RunFailed(Exception):
+    """An engine rejected its inputs, crashed on them or did not finish."""
+
+
+class OrtRunner:
+    def __init__(self, model: ConvertedModel, libraries: Sequence[Path]) -> None:
+        options = runtime.quiet_options(libraries)
+        if model.optimized:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+        self._session = runtime.open_session(model.graph, model.weights, options)
+
+    def run(self, feeds: Feeds, seconds: int) -> list[np.ndarray]:
+        """Complex outputs keep their last axis of 2."""
+        try:
+            return isolated(self._run, feeds, seconds=seconds)
+        except Exception as error:
+            raise RunFailed(runtime.summary(error)) from None
+
+    def _run(self, feeds: Feeds) -> list[np.ndarray]:
+        real = {name: runtime.as_real(array) if array.dtype.kind == "c" else array for name, array in feeds.items()}
+        values = {item.name: runtime.to_ort_value(real[item.name]) for item in self._session.get_inputs()}
+        return [runtime.to_array(value) for value in self._session.run_with_ort_values(None, values)]
+
+
+class Reference:
+    """Native Paddle."""
+
+    def __init__(self, model: PaddleModel, document: Json) -> None:
+        self._model, self._document = model, document
+
+    def load_error(self) -> str:
+        try:
+            isolated(lambda: bool(native.create_native(self._model.program_path, self._model.params_path)))
+        except Exception as error:
+            return runtime.summary(error)
+        return ""
+
+    def run(self, feeds: Feeds, seconds: int, taps: Sequence[Value] = ()) -> list[np.ndarray]:
+        """The outputs, then the values of `taps`, which are results of top-level operators."""
+        try:
+            if taps:
+                return isolated(self._run_tapped, feeds, taps, seconds=seconds)
+            return isolated(native.run_fresh, self._model.program_path, self._model.params_path, feeds, seconds=seconds)
+        except Exception as error:
+            raise RunFailed(runtime.summary(error)) from None
+
+    def _run_tapped(self, feeds: Feeds, taps: Sequence[Value]) -> list[np.ndarray]:
+        block = top_block(self._document)  # This fork's own copy.
+        outputs = sum(op["#"] == "1.fetch" for op in block["ops"])
+        copies = {value.id: (_FRESH_IDS + 2 * index, value.type) for index, value in enumerate(taps)}
+        ops = []
+        for op in block["ops"]:
+            ops.append(op)
+            tapped = [result["%"] for result in op["O"] if result["%"] in copies] if op["#"] != "p" else []
+            # Copied at once, since a later operator may overwrite the value.
+            ops += [op_json("1.assign", [number], [copies[number]], {}) for number in tapped]
+        # Paddle sees a fetch only if its column is above all earlier ones.
+        for column, (copy, kind) in enumerate(copies.values(), outputs):
+            ops.append(fetch_json(copy, copy + 1, kind, f"tap.{column}", column))
+        block["ops"] = ops
+        with memory_files({"tapped.json": json.dumps(self._document).encode(), "params": b""}) as folder:
+            params = self._model.params_path
+            if self._model.is_legacy:  # The translation drops parameters that no operator reads.
+                params = folder / "params"
+                names = [op["A"][3] for op in ops if op["#"] == "p"]
+                write_weights(params, {name: self._model.weights[name] for name in names})
+            return native.run_fresh(folder / "tapped.json", params, feeds)

@@ -1,0 +1,1 @@
+"""The child process in which Paddle and paddle2onnx run."""

@@ -1,0 +1,43 @@
+"""Messages between a process and its own worker."""
+
+from __future__ import annotations
+
+import pickle
+import re
+from pathlib import Path
+from typing import IO, Any
+
+
+class Channel:
+    """Each side sends only while the other waits, so a forked job can take over its parent's end."""
+
+    def __init__(self, reader: IO[bytes], writer: IO[bytes]) -> None:
+        self._reader, self._writer = reader, writer
+
+    def send(self, *message: Any) -> None:
+        _Pickler(self._writer, protocol=5).dump(message)
+        self._writer.flush()
+
+    def receive(self) -> tuple[Any, ...]:
+        """Raises EOFError when the other side is gone."""
+        try:
+            return Unpickler(self._reader).load()
+        except pickle.UnpicklingError as error:
+            raise EOFError from error
+
+
+class Unpickler(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        # Under `paddle-ort exec` the parent has this package inside a private one, and the worker does not.
+        prefix = __name__.removesuffix("converters.worker.channel")
+        return super().find_class(re.sub(r"^(?:_paddle_ort\.)?(?=converters\.)", prefix, module), name)
+
+
+class _Pickler(pickle.Pickler):
+    def reducer_override(self, item: Any) -> Any:
+        # Python 3.13 moved Path to a module that an older worker interpreter lacks.
+        return (_path, (str(item),)) if isinstance(item, Path) else NotImplemented
+
+
+def _path(text: str) -> Path:
+    return Path(text)

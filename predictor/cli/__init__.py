@@ -1,0 +1,43 @@
+"""The `paddle-ort` command."""
+
+from __future__ import annotations
+
+import sys
+import warnings
+
+import typer
+
+from converters.errors import ConversionError
+from predictor import __version__
+from predictor.cli import bench, cache, demo, execute, models
+from predictor.cli.output import complain
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for _command in (demo.demo, execute, models.check, models.convert, models.run, bench.bench, cache.cache):
+    app.command()(_command)
+app.command("exec")(execute.execute)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"paddle-ort {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: bool = typer.Option(False, "--version", callback=_print_version, is_eager=True, help="Print the version."),
+) -> None:
+    """Runs PaddlePaddle inference models on ONNX Runtime."""
+
+
+def main() -> None:
+    """Exits with 1 when a model does not convert or a run fails, and with 2 for bad input."""
+    if sys.argv[1:2] == ["exec"] and sys.argv[2:3] not in ([], ["--help"]):
+        execute.execute(sys.argv[2:])  # Unparsed: every argument, even `--`, is the program's.
+    warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
+    try:
+        app()
+    except (ConversionError, RuntimeError, ValueError, OSError) as error:
+        complain("error", str(error), as_json="--json" in sys.argv)
+        sys.exit(1 if isinstance(error, RuntimeError) else 2)

@@ -1,0 +1,91 @@
+"""bench."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Annotated, Any
+
+import typer
+
+from converters.files import PaddleSource
+from converters.options import Feeds
+from converters.worker.client import stop_shared_worker
+from predictor import AnalysisConfig, create_predictor
+from predictor.arrays import made_up_inputs, read_inputs
+from predictor.cli.options import AsJson, Model, Threads, config_for, parse_shapes
+from predictor.cli.output import print_json, print_table, progress, say
+from predictor.cpus import available_cores
+
+
+def bench(
+    model: Model,
+    inputs: Annotated[list[str] | None, typer.Argument(help="Input files, as for `run`; else random inputs.")] = None,
+    shape: Annotated[list[str] | None, typer.Option(help="NAME=1,3,640,640 for a random input.")] = None,
+    threads: Threads = 0,
+    workers: Annotated[list[int] | None, typer.Option(min=1, help="Clones to time throughput with.")] = None,
+    seconds: Annotated[float, typer.Option(min=0.01, help="For each engine and measurement.")] = 2.0,
+    paddle: Annotated[bool, typer.Option(help="Time Paddle Inference too.")] = True,
+    as_json: AsJson = False,
+) -> None:
+    """Measure latency, throughput, start-up and memory, beside Paddle."""
+    config = config_for(model)
+    config.disable_fallback()
+    config.set_cpu_math_library_num_threads(threads)
+    with progress() as show:
+        with create_predictor(config) as predictor:  # Also fills the cache, so that start-up is a warm one.
+            specs = predictor.inputs
+            feeds = read_inputs(inputs, specs) if inputs else made_up_inputs(specs, parse_shapes(shape or (), specs))
+            predictor.run(feeds)
+        found = measure(config, feeds, workers or sorted({1, available_cores()}), seconds, paddle, show)
+    return print_json(found) if as_json else print_measurements(found)
+
+
+def measure(
+    config: AnalysisConfig,
+    feeds: Feeds,
+    workers: Sequence[int],
+    seconds: float,
+    with_paddle: bool,
+    show: Callable[[str], None],
+) -> dict[str, Any]:
+    from predictor.timing import process, race
+
+    stop_shared_worker()
+    source, threads = config.settings.source, config.settings.intra_op_threads
+    contenders = [process.ours(config)]
+    if with_paddle and isinstance(source, PaddleSource):
+        contenders += process.paddle_settings(source)
+    results = race.race(contenders, [feeds], threads, seconds, workers, show)
+    rival = race.best(results, race.is_paddle)
+    return {
+        "threads": threads,
+        "inputs": {name: list(array.shape) for name, array in feeds.items()},
+        "engines": list(map(dataclasses.asdict, results)),
+        "paddle_best": rival and rival.name,
+        "speedup": rival.median_ms / results[0].median_ms if rival and not results[0].failure else None,
+    }
+
+
+def print_measurements(found: dict[str, Any]) -> None:
+    working = [engine for engine in found["engines"] if not engine["failure"]]
+    workers = list(working[0]["throughput"]) if working else []
+    say(f"Threads: {found['threads']}. Inputs: {', '.join(f'{k} {v}' for k, v in found['inputs'].items())}.")
+    print_table(
+        ["engine", "p50 ms", "p90 ms", "p99 ms", *(f"runs/s x{n}" for n in workers), "start-up s", "peak MB"],
+        (
+            [
+                engine["name"],
+                *(f"{value:.4g}" for value in (*engine["latency_ms"].values(), *engine["throughput"].values())),
+                f"{engine['startup_s']:.2f}",
+                f"{engine['peak_mb']:.0f}",
+            ]
+            for engine in working
+        ),
+    )
+    for engine in found["engines"]:
+        if engine["failure"] or engine["difference"]:
+            problem = f"failed: {engine['failure']}" if engine["failure"] else f"differs: {engine['difference']}"
+            say(f"{engine['name']} {problem}")
+    if found["speedup"]:
+        say(f"Speed-up over Paddle's best setting ({found['paddle_best']}): {found['speedup']:.2f}x")

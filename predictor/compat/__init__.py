@@ -1,0 +1,1 @@
+"""What programs written for paddle.inference need beyond the predictor itself."""

@@ -1,0 +1,71 @@
+"""What NVIDIA's driver and libraries say about this machine."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import sys
+from typing import Any
+
+import onnxruntime as ort
+
+from predictor.errors import DeviceError
+
+CUDA = "CUDAExecutionProvider"
+TENSORRT = "TensorrtExecutionProvider"
+_NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+
+
+def load_library(linux_name: str, windows_name: str) -> Any:
+    return ctypes.CDLL(windows_name if sys.platform == "win32" else linux_name)
+
+
+def require_device(device_id: int) -> None:
+    """Raises DeviceError, with the cause and the cure, unless CUDA can use the device."""
+    if CUDA not in ort.get_available_providers():
+        raise DeviceError(
+            "CUDA is not in this build of ONNX Runtime. If the CPU-only onnxruntime was installed over onnxruntime-gpu, "
+            "run: pip uninstall -y onnxruntime && pip install --force-reinstall --no-deps onnxruntime-gpu"
+        )
+    try:
+        driver = load_library("libcuda.so.1", "nvcuda.dll")
+    except OSError:
+        raise DeviceError(
+            "CUDA found no device: there is no NVIDIA driver. Install one, give the container --gpus, or use the CPU."
+        ) from None
+    version, count = ctypes.c_int(), ctypes.c_int()
+    driver.cuDriverGetVersion(ctypes.byref(version))
+    needed = int(ort.cuda_version.partition(".")[0] or 0)
+    if version.value // 1000 < needed:
+        raise DeviceError(
+            f"The NVIDIA driver is too old: it supports CUDA {version.value // 1000}.{version.value % 1000 // 10}, and "
+            f"ONNX Runtime needs CUDA {needed}. Upgrade the driver."
+        )
+    if (status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) not in (0, _NO_DEVICE):
+        raise DeviceError(
+            f"CUDA failed to start, with driver error {status}. It cannot start in a fork of a process that has used it."
+        )
+    if not 0 <= device_id < count.value:
+        raise DeviceError(f"CUDA has no device {device_id}: it sees {count.value}. Check CUDA_VISIBLE_DEVICES.")
+
+
+@functools.cache
+def usable_devices() -> int:
+    try:
+        require_device(0)
+    except DeviceError:
+        return 0
+    count = ctypes.c_int()
+    load_library("libcuda.so.1", "nvcuda.dll").cuDeviceGetCount(ctypes.byref(count))
+    return count.value
+
+
+def tensorrt_version() -> tuple[int, int, int]:
+    with contextlib.suppress(ImportError):
+        __import__("tensorrt_libs")  # NVIDIA's wheel loads its libraries on import.
+    try:
+        number = load_library("libnvinfer.so.10", "nvinfer_10.dll").getInferLibVersion()
+    except OSError:
+        return 0, 0, 0
+    return number // 10000, number // 100 % 100, number % 100

@@ -1,0 +1,264 @@
+"""Paddle's predictor API."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, overload
+
+import numpy as np
+
+from converters.report import ConversionReport
+from predictor import specs, values
+from predictor.cancellation import Cancellation
+from predictor.config import AnalysisConfig
+from predictor.engine import Engine
+from predictor.errors import InputError
+from predictor.loading import load_engine
+from predictor.settings import Settings
+from predictor.specs import ModelMetadata, TensorSpec
+from predictor.state import Slot, State
+from predictor.tensor import InputTensor, OutputTensor, Tensor
+
+Inputs = Mapping[str, Any] | Sequence[Any]
+
+
+class ONNXRuntimePredictor:
+    """Runs one model. Threads may share it: each runs on its own inputs and reads its own results."""
+
+    def __init__(self, config: AnalysisConfig) -> None:
+        if not isinstance(config, AnalysisConfig):
+            raise TypeError(f"Expected an AnalysisConfig, not {type(config).__name__}. Use AnalysisConfig(path).")
+        self.__setstate__(config.resolved_settings())
+
+    def _attach(self, engine: Engine, settings: Settings) -> None:
+        self._engine: Engine | None = engine
+        self._settings = settings
+        self._state = State()
+        self._required = [spec.name for spec in engine.inputs if spec.required]
+        self._handles: dict[tuple[str, str], Tensor] = {}
+        self.backend = engine.backend
+        self.inputs: Sequence[TensorSpec] = tuple(engine.inputs)
+        self.outputs: Sequence[TensorSpec] = tuple(engine.outputs)
+
+    @property
+    def engine(self) -> Engine:
+        engine = self._engine
+        self._state.check_open()
+        assert engine is not None
+        return engine
+
+    @property
+    def report(self) -> ConversionReport | None:
+        """How the model converted and what was compared; None for an ONNX model."""
+        return self.engine.report
+
+    def get_model_metadata(self) -> ModelMetadata:
+        return self.engine.metadata
+
+    def get_input_names(self) -> list[str]:
+        return list(self._required)
+
+    def get_output_names(self) -> list[str]:
+        return [spec.name for spec in self.outputs]
+
+    def get_input_count(self) -> int:
+        return len(self._required)
+
+    def get_output_count(self) -> int:
+        return len(self.outputs)
+
+    def get_input_tensor_shape(self) -> dict[str, list[int]]:
+        """With -1 for free sizes, as in Paddle. `inputs` has their symbolic names."""
+        return {spec.name: spec.paddle_shape for spec in self.inputs}
+
+    def get_output_tensor_shape(self) -> dict[str, list[int]]:
+        return {spec.name: spec.paddle_shape for spec in self.outputs}
+
+    def get_input_types(self) -> dict[str, np.dtype | None]:
+        return {spec.name: spec.dtype for spec in self.inputs}
+
+    def get_output_types(self) -> dict[str, np.dtype | None]:
+        return {spec.name: spec.dtype for spec in self.outputs}
+
+    def get_input_handle(self, name: str) -> Tensor:
+        if ("input", name) not in self._handles:
+            self._handles["input", name] = InputTensor(self.inputs[specs.find(self.inputs, name, "input")], self._state)
+        return self._handles["input", name]
+
+    def get_output_handle(self, name: str) -> Tensor:
+        if ("output", name) not in self._handles:
+            index = specs.find(self.outputs, name, "output")
+            self._handles["output", name] = OutputTensor(self.outputs[index], self._state, index)
+        return self._handles["output", name]
+
+    def zero_copy_run(self, *, timeout: float | None = None, cancellation: Cancellation | None = None) -> None:
+        """Runs on what the input handles hold, and leaves the results in the output handles."""
+        state = self._state
+        slot = state.local.slot or state.slot()
+        unfinished: list[Any] = []
+        slot.outputs = unfinished  # A failed run must not leave the one before looking like its result.
+        feeds, feeder = state.begin_run(slot, self._required)
+        feeder.outputs = unfinished
+        slot.outputs = self._execute(slot, feeds, None, timeout, cancellation)
+        if feeder.outputs is unfinished:
+            feeder.outputs = slot.outputs
+
+    @overload
+    def run(self, *, timeout: float | None = None, cancellation: Cancellation | None = None) -> None: ...
+
+    @overload
+    def run(
+        self,
+        inputs: Inputs,
+        outputs: Sequence[str] | None = None,
+        *,
+        timeout: float | None = None,
+        cancellation: Cancellation | None = None,
+    ) -> list[Any]: ...
+
+    def run(
+        self,
+        inputs: Inputs | None = None,
+        outputs: Sequence[str] | None = None,
+        *,
+        timeout: float | None = None,
+        cancellation: Cancellation | None = None,
+    ) -> list[Any] | None:
+        """Without arguments, `zero_copy_run`. With a dict or list of inputs, returns arrays and touches no handle."""
+        if inputs is None and outputs is None:
+            self.zero_copy_run(timeout=timeout, cancellation=cancellation)
+            return None
+        given = self._by_name(inputs)
+        feeds = {name: self._checked(name, data) for name, data in given.items()}
+        wanted = None if outputs is None else self._positions(outputs)
+        distinct = wanted and list(dict.fromkeys(wanted))
+        results = self._execute(self._state.slot(), feeds, distinct, timeout, cancellation)
+        if wanted and distinct:
+            results = [results[distinct.index(index)] for index in wanted]
+        if any(map(values.is_paddle_tensor, given.values())):
+            return [sys.modules["paddle"].to_tensor(result) for result in results]
+        return results
+
+    async def run_async(
+        self, inputs: Inputs | None = None, outputs: Sequence[str] | None = None, *, timeout: float | None = None
+    ) -> list[Any] | None:
+        """`run` in the event loop's executor. Cancelling the task stops the run."""
+        import asyncio
+
+        cancellation = Cancellation()
+        slot = self._state.slot() if inputs is None else None
+        if slot:  # Taken now: by the time the executor gets to it, another task may have fed.
+            slot.outputs = []
+            inputs = self._state.begin_run(slot, self._required)[0]
+        try:
+            results = await asyncio.to_thread(self.run, inputs, outputs, timeout=timeout, cancellation=cancellation)  # type: ignore[arg-type]
+        except asyncio.CancelledError:
+            cancellation.cancel()
+            raise
+        if slot and outputs is None:
+            slot.outputs = results
+        return results
+
+    def cancel(self) -> None:
+        """Stops this predictor's runs in progress, in every thread. Later runs and its clones are not affected."""
+        for slot in self._state.slots():
+            if running := slot.running:
+                running.cancel()
+
+    def clone(self) -> ONNXRuntimePredictor:
+        """A predictor with tensors of its own, on the same session. It may outlive this one."""
+        twin = object.__new__(type(self))
+        twin._attach(self.engine, self._settings)
+        return twin
+
+    def try_shrink_memory(self, budget_mb: float | None = None) -> int:
+        """Returns working memory to the operating system if there is more than the budget; says how many bytes."""
+        return self.engine.shrink(None if budget_mb is None else int(budget_mb * 2**20))
+
+    def clear_intermediate_tensor(self) -> None:
+        """Intermediate tensors never outlive their run."""
+
+    def end_profiling(self) -> str:
+        """Writes the trace that `enable_profile` asked for, and returns its path."""
+        return self.engine.end_profiling()
+
+    def register_input_hook(self, hook: Callable[..., None]) -> None:
+        raise NotImplementedError("Only Paddle has operator hooks. Use `paddle-ort check` or `bench --profile`.")
+
+    register_output_hook = register_input_hook
+
+    def close(self) -> None:
+        """Drops the tensors, and the session with its last clone. Arrays already handed out stay valid."""
+        self._state.close()
+        self._engine = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __copy__(self) -> ONNXRuntimePredictor:
+        return self.clone()
+
+    def __deepcopy__(self, memo: object) -> ONNXRuntimePredictor:
+        return self.clone()
+
+    def __getstate__(self) -> Settings:
+        """A pickle holds the settings; loading it opens the model again."""
+        self._state.check_open()
+        return self._settings
+
+    def __setstate__(self, settings: Settings) -> None:
+        self._attach(load_engine(settings), settings)
+
+    def __repr__(self) -> str:
+        inputs, outputs = (", ".join(f"{s.name}: {s}" for s in group) for group in (self.inputs, self.outputs))
+        return f"<ONNXRuntimePredictor on {self.backend}: ({inputs}) -> ({outputs})>"
+
+    def _execute(
+        self,
+        slot: Slot,
+        feeds: dict[str, Any],
+        wanted: Sequence[int] | None,
+        timeout: float | None,
+        cancellation: Cancellation | None,
+    ) -> list[Any]:
+        engine = self._engine or self.engine
+        if cancellation is None:
+            if slot.cancellation.reason:
+                slot.cancellation = Cancellation()
+            # A timer may fire just after its run, so a timed run shares its token with no later one.
+            cancellation = slot.cancellation if timeout is None else Cancellation()
+        slot.running = cancellation
+        try:
+            if timeout is None:
+                return engine.run(feeds, wanted, cancellation)
+            with cancellation.after(timeout):
+                return engine.run(feeds, wanted, cancellation)
+        finally:
+            slot.running = None
+
+    def _by_name(self, inputs: Inputs | None) -> Mapping[str, Any]:
+        if isinstance(inputs, list | tuple):
+            if len(inputs) != len(self._required):
+                raise InputError(f"Expected {len(self._required)} inputs, {self._required}, but got {len(inputs)}.")
+            return dict(zip(self._required, inputs))
+        if not isinstance(inputs, Mapping):
+            raise TypeError(f"run takes a dict or list of the inputs {self._required}, not {type(inputs).__name__}.")
+        if missing := [name for name in self._required if name not in inputs]:
+            raise InputError(f"Inputs {missing} are missing; given {list(inputs)}, expected {self._required}.")
+        return inputs
+
+    def _checked(self, name: str, data: Any) -> Any:
+        return self.get_input_handle(name)._checked(data)
+
+    def _positions(self, outputs: Sequence[str]) -> list[int]:
+        if isinstance(outputs, str) or not outputs:
+            raise InputError(f"outputs must be a list of some of {self.get_output_names()}, not {outputs!r}.")
+        return [specs.find(self.outputs, name, "output") for name in outputs]
+
+
+def create_predictor(config: AnalysisConfig) -> ONNXRuntimePredictor:
+    return ONNXRuntimePredictor(config)

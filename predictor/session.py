@@ -1,0 +1,148 @@
+"""The engine that runs a model in an ONNX Runtime session."""
+
+from __future__ import annotations
+
+import os
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnxruntime as ort
+
+from converters import runtime
+from converters.converted import Buffer, ConvertedModel
+from converters.report import ConversionReport
+from predictor.cancellation import Cancellation
+from predictor.errors import RunError
+from predictor.memory import arena, leak, resident_bytes
+from predictor.settings import LOG_LEVELS, OPTIMIZATION_LEVELS, Settings
+from predictor.specs import ModelMetadata, session_specs
+
+# Between operators a worker spins rather than sleeps, but only briefly: idle sessions must not hold cores.
+_SPIN_MICROSECONDS = 200
+
+
+def session_options(settings: Settings, optimized: bool) -> ort.SessionOptions:
+    options = runtime.quiet_options(settings.conversion.ort_libraries, settings.intra_op_threads)
+    level = OPTIMIZATION_LEVELS["disable" if optimized else settings.optimization_level]
+    options.graph_optimization_level = ort.GraphOptimizationLevel(level)
+    options.log_severity_level = LOG_LEVELS[settings.log_level]
+    if settings.parallel:
+        options.execution_mode = ort.ExecutionMode.ORT_PARALLEL
+        options.inter_op_num_threads = settings.inter_op_threads or settings.intra_op_threads
+    if settings.profile_prefix is not None:
+        options.enable_profiling, options.profile_file_prefix = True, settings.profile_prefix
+    options.enable_mem_pattern = False  # It doubles the memory held, and keeps a plan for every shape ever seen.
+    for pool in ("intra_op", "inter_op"):
+        options.add_session_config_entry(f"session.{pool}.spin_duration_us", str(_SPIN_MICROSECONDS))
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    arena.serve(options)
+    return options
+
+
+class OrtEngine:
+    backend = "onnxruntime"
+
+    def __init__(self, model: ConvertedModel | Path | bytes, settings: Settings) -> None:
+        self._model, self._settings = model, settings
+        self.report: ConversionReport | None = model.report if isinstance(model, ConvertedModel) else None
+        # Called with the feeds of each run that succeeds, before its results are returned.
+        self.after_run: list[Callable[[dict[str, Any]], None]] = []
+        if settings.tensorrt.collect:
+            from predictor.gpu.shape_ranges import RangeCollector
+
+            self.after_run.append(RangeCollector(Path(settings.tensorrt.ranges_file).absolute()))
+        self._lock = threading.Lock()
+        self._session: ort.InferenceSession | None = self._open()
+        self.inputs, self.outputs = session_specs(self._session)
+        meta = self._session.get_modelmeta()
+        self.metadata = ModelMetadata(
+            meta.producer_name, meta.graph_name, meta.domain, meta.description, meta.version, meta.custom_metadata_map
+        )
+        self._names = [spec.graph_name for spec in self.outputs]
+        dtypes = [spec.dtype for spec in self.inputs + self.outputs if spec.dtype is not None]
+        self._is_plain = not any(dtype.kind in "cV" for dtype in dtypes)  # Complex and bfloat16 need more care.
+        _engines.add(self)
+        weakref.finalize(self, arena.shrink, settings.memory_budget).atexit = False
+
+    @property
+    def session(self) -> ort.InferenceSession:
+        if self._session is None:
+            with self._lock:
+                self._session = self._session or self._open()
+        return self._session
+
+    def run(self, feeds: dict[str, Any], wanted: Sequence[int] | None, cancellation: Cancellation) -> list[Any]:
+        if arena.floor is None:
+            arena.floor = resident_bytes()
+        session = self._session or self.session
+        try:
+            if self._is_plain:
+                names = self._names if wanted is None else [self._names[index] for index in wanted]
+                # Straight to the binding: the public wrapper repeats our checks, at a cost that tiny models notice.
+                outputs = session._sess.run(names, feeds, cancellation.options)
+            else:
+                outputs = self._run_bound(session, feeds, wanted, cancellation)
+        except Exception as error:
+            raise cancellation.reason or self._explain(error, feeds) from None
+        for observe in self.after_run:
+            observe(feeds)
+        return outputs
+
+    def shrink(self, budget: int | None) -> int:
+        return arena.shrink(self._settings.memory_budget if budget is None else budget)
+
+    def end_profiling(self) -> str:
+        return self.session.end_profiling()
+
+    def _open(self) -> ort.InferenceSession:
+        graph: Buffer | Path
+        if isinstance(self._model, ConvertedModel):
+            graph, weights, optimized = self._model.graph, self._model.weights, self._model.optimized
+        else:
+            graph, weights, optimized = self._model, b"", False
+        return runtime.open_session(graph, weights, session_options(self._settings, optimized))
+
+    def _run_bound(
+        self, session: Any, feeds: dict[str, Any], wanted: Sequence[int] | None, cancellation: Cancellation
+    ) -> list[Any]:
+        binding = session.io_binding()
+        values = {name: _as_ort_value(feed) for name, feed in feeds.items()}
+        for name, value in values.items():
+            binding.bind_ortvalue_input(name, value)
+        specs = self.outputs if wanted is None else [self.outputs[index] for index in wanted]
+        for spec in specs:  # Unallocated, so that no run writes over the results of the one before.
+            binding.bind_output(spec.graph_name)
+        session.run_with_iobinding(binding, cancellation.options)
+        arrays = map(runtime.to_array, binding.get_outputs())
+        is_complex = [spec.dtype is not None and spec.dtype.kind == "c" for spec in specs]
+        return [runtime.as_complex(array) if packed else array for array, packed in zip(arrays, is_complex)]
+
+    def _explain(self, error: Exception, feeds: dict[str, Any]) -> RunError:
+        given = ", ".join(f"{name} {list(feed.shape)}" for name, feed in feeds.items() if isinstance(feed, np.ndarray))
+        return RunError(f"The model failed on inputs {given}: {runtime.summary(error)}")
+
+    def _after_fork(self) -> None:
+        self._lock = threading.Lock()
+        leak(self._session)
+        self._session = None
+
+
+def _as_ort_value(feed: np.ndarray) -> ort.OrtValue:
+    return runtime.to_ort_value(runtime.as_real(feed) if feed.dtype.kind == "c" else feed)
+
+
+_engines: weakref.WeakSet[OrtEngine] = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    arena.forget()
+    for engine in list(_engines):
+        engine._after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_fork)

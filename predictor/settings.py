@@ -1,0 +1,98 @@
+"""Everything that an AnalysisConfig decides, as plain data."""
+
+from __future__ import annotations
+
+import copy
+import os
+from dataclasses import dataclass, field, is_dataclass, replace
+from typing import Any
+
+from converters.files import Source
+from converters.options import ConversionOptions, Target
+from predictor.cpus import available_cores, default_threads
+from predictor.enums import PrecisionType
+
+OPTIMIZATION_LEVELS = {"disable": 0, "basic": 1, "extended": 2, "all": 99}
+LOG_LEVELS = {"verbose": 0, "info": 1, "warning": 2, "error": 3, "fatal": 4}
+
+
+ShapeRange = tuple[list[int], list[int], list[int]]  # Smallest, largest and most usual.
+
+
+@dataclass
+class GpuSettings:
+    enabled: bool = False
+    device_id: int = 0
+    pool_mb: int = 100
+    memory_limit: int | None = None
+    stream: int | None = None
+    conv_search: str = "auto"
+    graphs: bool = True
+    tf32: bool = False
+    half: bool = False
+    half_io: bool = False
+    float32_ops: list[str] = field(default_factory=list)
+
+
+@dataclass
+class TensorRtSettings:
+    enabled: bool = False
+    workspace: int = 2**30
+    min_subgraph_size: int = 3
+    precision: PrecisionType = PrecisionType.Float32
+    optimization_level: int = 3
+    dla_core: int | None = None
+    cache_folder: str = ""
+    ranges: dict[str, ShapeRange] = field(default_factory=dict)
+    ranges_file: str = ""
+    collect: bool = False
+    tuned: bool = False
+    build_at_runtime: bool = False
+
+
+@dataclass
+class Settings:
+    source: Source | None = None
+    conversion: ConversionOptions = field(default_factory=ConversionOptions)
+    fallback: bool = True
+    threads: int = 0  # 0: one for each core.
+    inter_op_threads: int = 0
+    parallel: bool = False
+    optimization_level: str = "all"
+    log_level: str = "fatal"
+    profile_prefix: str | None = None
+    memory_budget: int = 64 * 2**20
+    gpu: GpuSettings = field(default_factory=GpuSettings)
+    tensorrt: TensorRtSettings = field(default_factory=TensorRtSettings)
+    # The calls that mean something only to Paddle's Config, and the names of those that must be honoured.
+    paddle_calls: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    needs_paddle: list[str] = field(default_factory=list)
+
+    def copy(self) -> Settings:
+        """Shares the model's bytes and the samples, which never change."""
+        return _with_own_fields(self)
+
+    @property
+    def intra_op_threads(self) -> int:
+        """More threads than cores only wait for each other, and several clients ask for 10 on any machine."""
+        return min(self.threads, available_cores()) if self.threads else default_threads()
+
+    @property
+    def precision(self) -> str:
+        if self.gpu.enabled and self.tensorrt.enabled:
+            return ("fp32", "int8", "fp16", "bf16")[self.tensorrt.precision]
+        return "fp16" if self.gpu.enabled and self.gpu.half else "fp32"
+
+    @property
+    def target(self) -> Target:
+        return "cpu" if self.optimization_level == "all" else "portable"
+
+    def conversion_options(self, target: Target | None = None) -> ConversionOptions:
+        interpreter = self.conversion.interpreter or os.environ.get("PADDLE_ORT_PYTHON") or None
+        return replace(self.conversion, target=target or self.target, interpreter=interpreter)
+
+
+def _with_own_fields(item: Any) -> Any:
+    if not is_dataclass(item) or isinstance(item, type):
+        return copy.copy(item)
+    return replace(item, **{name: _with_own_fields(value) for name, value in vars(item).items()})

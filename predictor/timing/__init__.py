@@ -1,0 +1,1 @@
+"""Times engines against each other, each in a process of its own."""

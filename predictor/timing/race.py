@@ -1,0 +1,136 @@
+"""Times several engines on the same inputs, in alternating turns, and checks their outputs."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+
+from converters.options import Feeds
+from converters.verification.compare import compare
+from predictor.arrays import save_arrays
+from predictor.timing.process import Contender, EngineFailed, EngineProcess
+
+REFERENCE = "Paddle, no passes"
+_TURNS = 8
+
+
+@dataclass
+class Result:
+    name: str
+    failure: str = ""
+    difference: str = ""  # From the reference's outputs; empty when they agree.
+    max_error: float = 0.0
+    latency_ms: dict[str, float] = field(default_factory=dict)
+    throughput: dict[int, float] = field(default_factory=dict)  # Runs per second, by number of workers.
+    startup_s: float = 0.0  # From a fresh process to the first result.
+    startup_mb: float = 0.0
+    peak_mb: float = 0.0
+    imports_paddle: bool = False
+
+    @property
+    def median_ms(self) -> float:
+        return self.latency_ms["p50"]
+
+    @property
+    def counts(self) -> bool:
+        """Only a right answer can be the fastest."""
+        return not self.failure and not self.difference
+
+
+def race(
+    contenders: Sequence[Contender],
+    inputs: Sequence[Feeds],
+    threads: int,
+    seconds: float,
+    workers: Sequence[int] = (),
+    progress: Callable[[str], None] = lambda _: None,
+) -> list[Result]:
+    """Each engine runs for about `seconds`. For throughput, each of `workers` clones gets one thread."""
+    results = {contender.name: Result(contender.name) for contender in contenders}
+    with tempfile.TemporaryDirectory() as folder:
+        paths = [Path(folder, f"{index}.npz") for index in range(len(inputs))]
+        for path, feeds in zip(paths, inputs):
+            save_arrays(path, feeds)
+        with _started(contenders, results, threads, paths, progress) as engines:
+            for name, engine in engines.items():
+                result = results[name]
+                result.startup_s, result.startup_mb = engine.startup_seconds, engine.startup_bytes / 2**20
+                result.imports_paddle = engine.imports_paddle
+            _check_outputs(engines, results, Path(folder))
+            progress("timing")
+            for name, turns in _take_turns(engines, results, "latencies", seconds / _TURNS).items():
+                levels = np.percentile(np.concatenate(turns), [50, 90, 99]) * 1000
+                results[name].latency_ms = dict(zip(("p50", "p90", "p99"), levels.tolist()))
+                results[name].peak_mb = engines[name].peak_bytes() / 2**20
+        working = [item for item in contenders if workers and not results[item.name].failure]
+        with _started(working, results, 1, paths, progress) as engines:
+            for count in workers:
+                progress(f"timing {count} workers")
+                for name, rates in _take_turns(engines, results, "throughput", count, seconds / _TURNS).items():
+                    results[name].throughput[count] = float(np.median(rates))
+    return list(results.values())
+
+
+def best(results: Sequence[Result], names: Callable[[str], bool]) -> Result | None:
+    return min((item for item in results if item.counts and names(item.name)), key=lambda r: r.median_ms, default=None)
+
+
+def is_paddle(name: str) -> bool:
+    return name.startswith("Paddle")
+
+
+@contextlib.contextmanager
+def _started(
+    contenders: Sequence[Contender],
+    results: dict[str, Result],
+    threads: int,
+    inputs: list[Path],
+    progress: Callable[[str], None],
+) -> Iterator[dict[str, EngineProcess]]:
+    with contextlib.ExitStack() as stack:
+        engines = {}
+        for contender in contenders:
+            progress(f"starting {contender.name}")
+            with _recording_failure(results[contender.name]):
+                engines[contender.name] = engine = EngineProcess(contender, threads, inputs)
+                stack.callback(engine.close)
+        yield engines
+
+
+def _check_outputs(engines: dict[str, EngineProcess], results: dict[str, Result], folder: Path) -> None:
+    outputs = {}
+    for name, engine in engines.items():
+        with _recording_failure(results[name]):
+            engine.call("save_outputs", str(folder / "outputs.npz"))
+            with np.load(folder / "outputs.npz") as saved:
+                outputs[name] = list(saved.values())
+    reference = outputs.get(REFERENCE) or next(iter(outputs.values()), [])
+    for name, arrays in outputs.items():
+        differences = [compare(got, want) for got, want in zip(arrays, reference)]
+        results[name].max_error = max((item.error for item in differences), default=0.0)
+        results[name].difference = next((item.problem for item in differences if item.problem), "")
+        if len(arrays) != len(reference):
+            results[name].difference = f"{len(arrays)} outputs instead of {len(reference)}"
+
+
+def _take_turns(engines: dict[str, EngineProcess], results: dict[str, Result], *command: object) -> dict[str, list]:
+    replies: dict[str, list] = {name: [] for name in engines}
+    for _ in range(_TURNS):
+        for name, engine in engines.items():
+            if not results[name].failure:
+                with _recording_failure(results[name]):
+                    replies[name].append(engine.call(*command))
+    return {name: turns for name, turns in replies.items() if not results[name].failure}
+
+
+@contextlib.contextmanager
+def _recording_failure(result: Result) -> Iterator[None]:
+    try:
+        yield
+    except EngineFailed as error:
+        result.failure = str(error)
