@@ -12,7 +12,15 @@ from paddle.base.proto import framework_pb2 as pb
 from converters.errors import ModelError
 from converters.isolation import memory_files
 from converters.program import Json, TensorType
-from converters.repairs import translation
+from converters.repairs.legacy_operators import respell_operators
+from converters.repairs.translation import (
+    align_broadcasts,
+    keep_exact_constants,
+    restore_decreased_axes,
+    spell_out_whole_reductions,
+    unwrap_appends_in_branches,
+    update_ranks,
+)
 from converters.weights import DTYPES
 
 _SCALAR_FIELDS = {pb.INT: "i", pb.LONG: "l", pb.FLOAT: "f", pb.FLOAT64: "float64", pb.BOOLEAN: "b", pb.STRING: "s"}
@@ -53,13 +61,14 @@ def translate(description: pb.ProgramDesc) -> Json:
     """May kill the process: call it through `isolated`."""
     _update_attributes(description)
     program = core.ProgramDesc(description.SerializeToString())
-    translation.unwrap_appends_in_branches(program)
-    translation.update_ranks(program)
-    translation.spell_out_whole_reductions(program)
-    translation.align_broadcasts(program)
-    translation.keep_exact_constants(program)
+    unwrap_appends_in_branches(program)
+    update_ranks(program)
+    spell_out_whole_reductions(program)
+    align_broadcasts(program)
+    respell_operators(program)
+    keep_exact_constants(program)
     document = serialize(paddle.pir.translate_to_pir(program))
-    translation.restore_decreased_axes(description, document)
+    restore_decreased_axes(description, document)
     return document
 
 

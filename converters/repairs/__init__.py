@@ -13,12 +13,16 @@ from converters.repairs.declarations import (
     replace_placeholder_ranks,
     widen_int16_inputs,
 )
+from converters.repairs.misdeclared import correct_declared_types
+from converters.repairs.result_types import correct_result_types
 
 REPAIRS: tuple[Callable[[Program], None], ...] = (
     inline_py_layers,
     remove_mutation,  # Early: until then, a write to an operand looks like dead code.
     drop_dead_operators,
     narrow_float_attributes,
+    correct_declared_types,
+    correct_result_types,
     replace_placeholder_ranks,
     forget_guessed_sizes,
     correct_result_dtypes,

@@ -41,6 +41,11 @@ def _overwritten(op: Op) -> Value | None:
     return op.operands[1 if op.name == "assign_out_" else 0]
 
 
+def _keeps_statistics(op: Op) -> bool:
+    is_norm = op.name.removesuffix("_") in ("batch_norm", "sync_batch_norm")
+    return is_norm and (op.attrs["use_global_stats"] or (op.attrs["is_test"] and not op.attrs["trainable_statistics"]))
+
+
 def _rewire(block: Block, storage: dict[Value, Value], latest: dict[Value, Value]) -> None:
     for op in block.ops:
         target = _overwritten(op)
@@ -49,6 +54,8 @@ def _rewire(block: Block, storage: dict[Value, Value], latest: dict[Value, Value
             _thread_writes(op, storage, latest)
         elif target:
             latest[storage.get(target, target)] = op.results[0]
+        elif _keeps_statistics(op):  # A layer that is called twice reads the statistics that its first call returned.
+            latest.update((new, old) for new, old in zip(op.results[1:3], op.operands[1:3]) if old)
         op.name, op.tag = op.name.removesuffix("_"), op.tag.removesuffix("_")
 
 
