@@ -21,7 +21,7 @@ from converters.repairs.translation import (
     unwrap_appends_in_branches,
     update_ranks,
 )
-from converters.weights import DTYPES
+from converters.weights import tensor_type
 
 _SCALAR_FIELDS = {pb.INT: "i", pb.LONG: "l", pb.FLOAT: "f", pb.FLOAT64: "float64", pb.BOOLEAN: "b", pb.STRING: "s"}
 
@@ -40,14 +40,10 @@ def parse_description(data: bytes, file: str) -> pb.ProgramDesc:
 
 def saved_parameters(description: pb.ProgramDesc) -> dict[str, TensorType]:
     """Everything in the weights file, which may be more than the operators use."""
-    tensors = {
-        var.name: var.type.dense_tensor.tensor
+    return {
+        var.name: tensor_type(var.type.dense_tensor.tensor)
         for var in description.blocks[0].vars
         if var.persistable and var.type.type == pb.VarType.DENSE_TENSOR and var.name not in ("feed", "fetch")
-    }
-    return {
-        name: TensorType(DTYPES[tensor.data_type], tuple(size if size >= 0 else None for size in tensor.dims))
-        for name, tensor in tensors.items()
     }
 
 

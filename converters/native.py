@@ -51,7 +51,7 @@ def _as_paddle_argument(arg: Any) -> Any:
 def run_native(predictor: Any, feeds: Mapping[str, np.ndarray]) -> list[np.ndarray]:
     for name, array in feeds.items():
         handle = predictor.get_input_handle(name)
-        if array.dtype.kind == "c" or array.dtype in (BFLOAT16, np.int16):  # copy_from_cpu lacks these.
+        if array.dtype.kind == "c" or array.dtype == BFLOAT16:  # copy_from_cpu lacks these.
             handle.share_external_data(paddle.to_tensor(array.view(np.uint16) if array.dtype == BFLOAT16 else array))
         else:
             handle.copy_from_cpu(array)

@@ -109,7 +109,7 @@ def _save_static(prefix, function, specs, legacy):
 
 def paddle_outputs(folder, feeds):
     with open_model(find_model(folder)) as model:
-        return isolated(run_fresh, model.program_path, model.params_path, feeds)
+        return isolated(run_fresh, model.program_path, model.params_path, feeds, seconds=60)
 
 
 def plain_graph(folder, overrides=None):

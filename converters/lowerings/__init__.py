@@ -5,5 +5,3 @@ import pkgutil
 
 for _family in pkgutil.iter_modules(__path__):
     importlib.import_module(f"{__name__}.{_family.name}")
-
-importlib.import_module(f"{__name__}.provisional").fill()

@@ -7,13 +7,7 @@ from collections.abc import Callable, Collection
 from converters.program import Program
 from converters.repairs.attributes import narrow_float_attributes
 from converters.repairs.dataflow import drop_dead_operators, inline_py_layers, remove_mutation
-from converters.repairs.declarations import (
-    correct_result_dtypes,
-    forget_guessed_sizes,
-    replace_placeholder_ranks,
-    widen_int16_inputs,
-)
-from converters.repairs.misdeclared import correct_declared_types
+from converters.repairs.declarations import replace_placeholder_ranks, widen_int16_inputs
 from converters.repairs.result_types import correct_result_types
 
 REPAIRS: tuple[Callable[[Program], None], ...] = (
@@ -21,11 +15,8 @@ REPAIRS: tuple[Callable[[Program], None], ...] = (
     remove_mutation,  # Early: until then, a write to an operand looks like dead code.
     drop_dead_operators,
     narrow_float_attributes,
-    correct_declared_types,
     correct_result_types,
     replace_placeholder_ranks,
-    forget_guessed_sizes,
-    correct_result_dtypes,
     widen_int16_inputs,
 )
 

@@ -4,17 +4,32 @@ from __future__ import annotations
 
 from paddle.base import core
 
-_REDUCTIONS = {f"reduce_{name}" for name in ("sum", "mean", "max", "min", "prod", "all", "any")}
+from converters.repairs.translation import new_variable
 
 
 def respell_operators(program: core.ProgramDesc) -> None:
     for block in map(program.block, range(program.num_blocks())):
         for index in reversed(range(block.op_size())):
             op = block.op(index)
-            if op.type() in _REDUCTIONS and op.has_attr("reduce_all") and op.attr("reduce_all"):
-                op._set_attr("dim", [])  # The translator reads only `dim`, which old exporters left at [0].
-            elif op.type() == "mul":
+            if op.type() == "mul":
                 _respell_mul(block, index)
+            elif op.type() in ("nearest_interp", "bilinear_interp"):
+                _scale_each_axis(op)
+            elif op.type() == "norm" and not op.outputs().get("Norm"):
+                _restore_norm_output(block, op)
+
+
+def _scale_each_axis(op: core.OpDesc) -> None:
+    scale = op.attr("scale") if op.has_attr("scale") else 0
+    op.set_type(f"{op.type()}_v2")
+    op.remove_attr("scale")
+    op._set_float32s_attr("scale", [scale] * 3 if scale > 0 else [])
+
+
+def _restore_norm_output(block: core.BlockDesc, op: core.OpDesc) -> None:
+    """Exports drop it, and the translator insists on it."""
+    result = block.find_var_recursive(op.output("Out")[0].encode())
+    op.set_output("Norm", [new_variable(block, result.dtype(), result.shape())])
 
 
 def _respell_mul(block: core.BlockDesc, index: int) -> None:
@@ -29,14 +44,11 @@ def _respell_mul(block: core.BlockDesc, index: int) -> None:
     op._set_attr("trans_y", False)
     if len(x.shape()) == kept + 1:
         return
-    rows = block.var(f"{x.name()}.rows.{block.id}.{index}".encode())
-    rows.set_type(core.VarDesc.VarType.DENSE_TENSOR)
-    rows.set_dtype(x.dtype())
-    rows.set_shape([*x.shape()[:kept], y.shape()[0]])
-    op.set_input("X", [rows.name()])
+    rows = new_variable(block, x.dtype(), [*x.shape()[:kept], y.shape()[0]])
+    op.set_input("X", [rows])
     flatten = block._insert_op(index)
     flatten.set_type("flatten_contiguous_range")
     flatten.set_input("X", [x.name()])
-    flatten.set_output("Out", [rows.name()])
+    flatten.set_output("Out", [rows])
     flatten._set_attr("start_axis", kept)
     flatten._set_attr("stop_axis", len(x.shape()) - 1)

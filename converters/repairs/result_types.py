@@ -7,41 +7,76 @@ from dataclasses import replace
 
 import numpy as np
 
-from converters.program import Op, Program, TensorType, Type, Value, VectorType
+from converters.program import Op, Program, Shape, TensorType, Type, Value, VectorType
 
-_INT64, _INT32 = np.dtype(np.int64), np.dtype(np.int32)
-_FLOAT32, _FLOAT64 = np.dtype(np.float32), np.dtype(np.float64)
+_BOOL, _INT32, _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
 _FLOAT_FOR_INTEGERS = ("exp", "expm1", "log", "log2", "log10", "log1p")
+# Paddle's shape inference for these does arithmetic on the -1 of an unknown size, and can arrive at a plausible one.
+_MISCOUNTING = (
+    "diag", "diag_embed", "diagonal", "fold", "unfold", "frame", "overlap_add", "pixel_shuffle", "pixel_unshuffle",
+    "repeat_interleave", "kron", "unpool", "unpool3d",
+)  # fmt: skip
 
 
-def _weights(op: Op) -> TensorType | None:
+def _second(op: Op) -> TensorType | None:
     return _tensor(op.operands[1].type) if op.operands[1] else None
 
 
-def _bincount_dtype(op: Op) -> np.dtype:
-    weights = _weights(op)
-    return _INT64 if weights is None else _FLOAT32 if weights.dtype == _FLOAT32 else _FLOAT64
+def _second_dtype(op: Op, x: TensorType) -> list[np.dtype | None]:
+    return [second.dtype if (second := _second(op)) else None]
 
 
-# The true dtypes of the leading results, given the operator and the dtype of its first operand.
-_DTYPES: dict[str, Callable[[Op, np.dtype], list[np.dtype]]] = {
-    **dict.fromkeys(("unique", "unique_consecutive", "cummax", "cummin"), lambda op, x: [x, *[op.attrs["dtype"]] * 3]),
-    **dict.fromkeys(("kthvalue", "mode", "nanmedian"), lambda op, x: [x, _INT64]),
-    **dict.fromkeys(_FLOAT_FOR_INTEGERS, lambda op, x: [_FLOAT32 if x.kind in "iu" else x]),
-    **dict.fromkeys(("all", "any"), lambda op, x: [np.dtype(bool)]),
-    **dict.fromkeys(("matrix_rank", "matrix_rank_tol"), lambda op, x: [_INT64]),
-    "lu": lambda op, x: [x, _INT32, _INT32],
-    "bincount": lambda op, x: [_bincount_dtype(op)],
-    "histogram": lambda op, x: [_FLOAT32 if _weights(op) or op.attrs.get("density") else _INT64],
+def _bincount_dtype(op: Op, x: TensorType) -> list[np.dtype | None]:
+    weights = _second(op)
+    return [_INT64 if weights is None else _FLOAT32 if weights.dtype == _FLOAT32 else _FLOAT64]
+
+
+def _sampled_shape(op: Op, x: TensorType) -> list[Shape | None]:
+    return [(*x.shape[:2], *grid.shape[1:-1]) if (grid := _second(op)) else None]
+
+
+# Given an operator and its first operand's type, these give the truth for the leading results. None leaves one as it is.
+_DTYPES: dict[str, Callable[[Op, TensorType], list[np.dtype | None]]] = {
+    **dict.fromkeys(
+        ("unique", "unique_consecutive", "cummax", "cummin"), lambda op, x: [x.dtype, *[op.attrs["dtype"]] * 3]
+    ),
+    **dict.fromkeys(("kthvalue", "mode", "nanmedian", "viterbi_decode"), lambda op, x: [x.dtype, _INT64]),
+    **dict.fromkeys(_FLOAT_FOR_INTEGERS, lambda op, x: [_FLOAT32 if x.dtype.kind in "iu" else x.dtype]),
+    **dict.fromkeys(("all", "any", "equal_all"), lambda op, x: [_BOOL]),
+    **dict.fromkeys(("matrix_rank", "matrix_rank_tol", "crf_decoding", "edit_distance"), lambda op, x: [_INT64]),
+    **dict.fromkeys(("linspace", "logspace"), lambda op, x: [op.attrs.get("dtype")]),
+    **dict.fromkeys(("dequantize_abs_max", "dequantize_linear"), _second_dtype),
+    "lu": lambda op, x: [x.dtype, _INT32, _INT32],
+    "bincount": _bincount_dtype,
+    "histogram": lambda op, x: [_FLOAT32 if _second(op) or op.attrs.get("density") else _INT64],
+    "generate_proposals": lambda op, x: [None, None, _INT32],
+    "yolo_box": lambda op, x: [x.dtype, x.dtype],
+}
+# These apply only where the saved rank is wrong.
+_SHAPES: dict[str, Callable[[Op, TensorType], list[Shape | None]]] = {
+    "det": lambda op, x: [x.shape[:-2]],
+    "slogdet": lambda op, x: [(2, *x.shape[:-2])],
+    "generate_proposals": lambda op, x: [None, None, x.shape[:1]],
+    "crf_decoding": lambda op, x: [x.shape[:2]],
+    "edit_distance": lambda op, x: [(1,)],
+    "viterbi_decode": lambda op, x: [x.shape[:1], (x.shape[0], None)],
+    # A size given as a tensor is taken to have three spatial axes.
+    "affine_grid": lambda op, theta: [(theta.shape[0], None, None, 2) if theta.shape[1] == 2 else None],
+    "grid_sample": _sampled_shape,
 }
 
 
 def correct_result_types(program: Program) -> None:
     """Also corrects the types that the exporter derived from a wrong one."""
-    saved: dict[Value, Type] = {}
+    retype(program, {}, _corrected)
+
+
+def retype(program: Program, saved: dict[Value, Type], correct: Callable[[Op, int, Type], Type] | None = None) -> None:
+    """Passes changes on to the results that inherit them. `saved` has the old types of values already changed."""
     for op in program.body.walk():
         for index, result in enumerate(op.results):
-            kind = _corrected(op, index, _inherited(op, result.type, saved))
+            kind = _inherited(op, result.type, saved)
+            kind = correct(op, index, kind) if correct else kind
             if kind != result.type:
                 saved[result], result.type = result.type, kind
 
@@ -55,15 +90,19 @@ def _corrected(op: Op, index: int, kind: Type) -> Type:
     source = _tensor(op.operands[0].type) if op.operands and op.operands[0] else None
     if source is None or not isinstance(kind, TensorType):
         return kind
-    if op.name in _DTYPES:
-        kind = replace(kind, dtype=_DTYPES[op.name](op, source.dtype)[index])
-    if op.name == "det":
-        return replace(kind, shape=source.shape[:-2])
-    if op.name == "slogdet":
-        return replace(kind, shape=(2, *source.shape[:-2]))
-    if op.name in ("cumsum", "logcumsumexp") and op.attrs["flatten"] and None in source.shape:
-        return replace(kind, shape=(None,))  # Saved as the product of the sizes, in which two -1 cancel.
-    return kind
+    dtypes, shapes = (table[op.name](op, source)[index:] if op.name in table else [] for table in (_DTYPES, _SHAPES))
+    if dtypes and isinstance(dtypes[0], np.dtype):
+        kind = replace(kind, dtype=dtypes[0])
+    if shapes and isinstance(shapes[0], tuple) and len(shapes[0]) != kind.rank:
+        kind = replace(kind, shape=shapes[0])
+    return replace(kind, shape=(None,) * kind.rank) if _sizes_are_guesses(op, source, kind) else kind
+
+
+def _sizes_are_guesses(op: Op, source: TensorType, kind: TensorType) -> bool:
+    if op.name in ("cumsum", "logcumsumexp"):  # Flattened, it is saved as a product in which two -1 cancel.
+        return op.attrs["flatten"] and None in source.shape
+    operands = (_tensor(operand.type) for operand in op.operands if operand and op.name in _MISCOUNTING)
+    return any(operand and kind.shape.count(None) < operand.shape.count(None) for operand in operands)
 
 
 def _inherited(op: Op, kind: Type, saved: dict[Value, Type]) -> Type:
@@ -78,11 +117,18 @@ def _inherited(op: Op, kind: Type, saved: dict[Value, Type]) -> Type:
         old, new = _tensor(saved[operand]), _tensor(operand.type)
         if old is None or new is None or not isinstance(kind, TensorType):
             continue
+        if op.name in ("shape", "shape64"):
+            return replace(kind, shape=(new.rank,))
         gives_dtype = operand is op.operands[op.name == "where"]
         if gives_dtype and kind.dtype == old.dtype and (op.name == "sum" or op.attrs.get("dtype") is None):
             kind = replace(kind, dtype=new.dtype)
-        if old.rank != new.rank and kind.shape == old.shape:
-            kind = replace(kind, shape=new.shape)
-        elif old.shape != new.shape or old.dtype == new.dtype:
-            kind = replace(kind, shape=(None,) * kind.rank)
+        if old.shape != new.shape:
+            kind = replace(kind, shape=_inherited_shape(op, kind, old, new))
     return kind
+
+
+def _inherited_shape(op: Op, kind: TensorType, old: TensorType, new: TensorType) -> Shape:
+    if op.name in ("mean", "sum", "max", "min"):
+        return (None,) * (kind.rank and max(kind.rank + new.rank - old.rank, 0))
+    is_elementwise = kind.shape == old.shape or op.name in ("add", "subtract", "multiply", "divide", "fetch")
+    return (None,) * (new.rank if is_elementwise and kind.rank == old.rank else kind.rank)

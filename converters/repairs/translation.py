@@ -75,15 +75,19 @@ def align_broadcasts(program: core.ProgramDesc) -> None:
                 op._set_int32_attr("axis", -1)
 
 
+def new_variable(block: core.BlockDesc, dtype: core.VarDesc.VarType, shape: list[int]) -> str:
+    variable = block.var(f"inserted.{block.id}.{len(block.all_vars())}".encode())
+    variable.set_type(core.VarDesc.VarType.DENSE_TENSOR)
+    variable.set_dtype(dtype)
+    variable.set_shape(shape)
+    return variable.name()
+
+
 def _insert(block: core.BlockDesc, index: int, kind: str, dtype: core.VarDesc.VarType, shape: list[int]) -> core.OpDesc:
     """A new operator, whose "Out" is a new variable."""
-    result = block.var(f"{kind}.inserted.{block.id}.{block.op_size()}".encode())
-    result.set_type(core.VarDesc.VarType.DENSE_TENSOR)
-    result.set_dtype(dtype)
-    result.set_shape(shape)
     op = block._insert_op(index)
     op.set_type(kind)
-    op.set_output("Out", [result.name()])
+    op.set_output("Out", [new_variable(block, dtype, shape)])
     return op
 
 

@@ -11,7 +11,7 @@ from converters.program import Op, Program, TensorType, Value
 RANDOM = frozenset({
     "uniform", "uniform_inplace", "gaussian", "gaussian_inplace", "truncated_gaussian_random", "randint", "randperm",
     "bernoulli", "multinomial", "poisson", "exponential", "binomial", "standard_gamma", "dirichlet", "gumbel_softmax",
-    "top_p_sampling", "uniform_random_batch_size_like",
+    "random", "uniform_random_batch_size_like",
 })  # fmt: skip
 # Rounding in a float operand can change these results by any amount.
 _JUMPY = frozenset({
@@ -21,7 +21,8 @@ _JUMPY = frozenset({
     "max_with_index", "min_with_index", "max_pool2d_with_index", "max_pool3d_with_index", "searchsorted", "histogram",
     "unique", "unique_consecutive", "nonzero", "equal", "not_equal", "less_than", "less_equal", "greater_than",
     "greater_equal", "isclose", "floor", "ceil", "round", "rint", "trunc", "sign", "floor_divide", "remainder",
-    "heaviside", "hardshrink", "thresholded_relu", "quantize_linear", "grid_sample",
+    "heaviside", "hardshrink", "thresholded_relu", "quantize_linear", "grid_sample", "trunc_divide", "allclose", "fractional_max_pool2d",
+    "fractional_max_pool3d", "arange", "range_v2", "atan2", "lu", "matrix_rank",
 })  # fmt: skip
 # These can flatten any operand into zeros and ones.
 _SATURATING = frozenset({"softmax", "sigmoid", "tanh", "hardsigmoid", "clip", "relu"})

@@ -1,7 +1,5 @@
 import pytest
 
-from converters import legacy
-from converters.repairs.legacy_operators import respell_operators
 from tests.oracle import case, check, floats, legacy_op
 
 X = floats(2, 3, 4)
@@ -24,7 +22,23 @@ def mul(kept):
     return lambda x, y: legacy_op("mul", {"X": x, "Y": y}, x_num_col_dims=kept, y_num_col_dims=1)
 
 
+def first_interpolations(x):
+    targets = [{"out_h": 9, "out_w": 4}, {"scale": 2.0}, {"scale": 0.7}]
+    return [
+        legacy_op(f"{mode}_interp", {"X": x}, interp_method=mode, align_corners=corners, align_mode=align, **target)
+        for mode in ("nearest", "bilinear")
+        for corners, align in ((True, 1), (False, 0), (False, 1))
+        for target in targets
+    ]
+
+
+def normalized(x):
+    return legacy_op("norm", {"X": x}, ["Out", "Norm"], ["float32"] * 2, axis=1, epsilon=0.1)[0]
+
+
 CASES = [
+    case("interp_v1", first_interpolations, floats(2, 2, 5, 7), dynamic=(0, 2, 3), legacy=True),
+    case("norm", normalized, floats(2, 3, 4), legacy=True),
     case("reduce_all", reduce_everything, X, legacy=True),
     case("reduce_all_of_bools", truth, X > 0, legacy=True),
     case("mul_over_a_sequence", mul(2), X, floats(4, 5), legacy=True, dynamic=[(0, 1), ()]),
@@ -34,7 +48,5 @@ CASES = [
 
 
 @pytest.mark.parametrize("row", CASES)
-def test_matches_paddle(row, monkeypatch):
-    update_ranks = legacy.update_ranks
-    monkeypatch.setattr(legacy, "update_ranks", lambda program: (respell_operators(program), update_ranks(program)))
+def test_matches_paddle(row):
     check(row)

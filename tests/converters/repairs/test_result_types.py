@@ -2,8 +2,6 @@ import numpy as np
 import paddle
 import pytest
 
-from converters import repairs
-from converters.repairs.result_types import correct_result_types
 from tests.oracle import case, check, floats, ints, legacy_op
 
 
@@ -51,6 +49,5 @@ CASES = [
 
 
 @pytest.mark.parametrize("row", CASES)
-def test_matches_paddle(row, monkeypatch):
-    monkeypatch.setattr(repairs, "REPAIRS", (*repairs.REPAIRS, correct_result_types))
+def test_matches_paddle(row):
     check(row)

@@ -39,9 +39,7 @@ def fires(name, folder):
 
 def assert_matches_paddle(folder, *inputs):
     feeds = {f"x{index}": array for index, array in enumerate(inputs)}
-    # Paddle's copy_from_cpu stores int16 as int32.
-    stored = {name: array.astype("int32") if array.dtype == "int16" else array for name, array in feeds.items()}
-    assert_same(session_for(plain_graph(folder)).run(None, feeds), paddle_outputs(folder, stored))
+    assert_same(session_for(plain_graph(folder)).run(None, feeds), paddle_outputs(folder, feeds))
 
 
 def edit_description(folder, edit):
@@ -101,8 +99,8 @@ def declare_copies_as_placeholders(description):
 PROGRAMS = {
     "inline_py_layers": [(with_py_layer, X, {"traced": True}), (paddle.tanh, X, {})],
     "remove_mutation": [(with_write, X, {"traced": True}), (paddle.tanh, X, {})],
-    "forget_guessed_sizes": [(lambda x: paddle.diag(x, 2).flatten(), X[0], {}), (paddle.diag_embed, X, {})],
-    "correct_result_dtypes": [(lambda x: x.equal_all(x), X, {}), (lambda x: x.equal(x), X, {})],
+    "correct_result_types": [(lambda x: paddle.diag(x, 2).flatten(), X[0], {}), (paddle.diag_embed, X, {})],
+    "correct_result_types": [(lambda x: x.equal_all(x), X, {}), (lambda x: x.equal(x), X, {})],
     "widen_int16_inputs": [(add, np.int16([30000, -5]), {"legacy": True}), (add, np.int32([3]), {"legacy": True})],
 }
 
