@@ -10,16 +10,19 @@ from converters.worker.channel import Channel
 
 
 def export_job(channel: Channel, folder: Path) -> None:
-    """MobileNetV3-small with random weights."""
     channel.send("progress", "exporting MobileNetV3")
     paddle.seed(0)
-    network = paddle.vision.models.mobilenet_v3_small()
-    # With its norms' statistics left at 0 and 1, an untrained network's signal dies out and proves nothing.
+    export_classifier(paddle.vision.models.mobilenet_v3_small(), folder)
+
+
+def export_classifier(network: paddle.nn.Layer, folder: Path) -> None:
+    """Saves an untrained image model, for any batch and image size."""
+    # With its norms' statistics left at 0 and 1, the signal dies out or explodes, and proves nothing.
     for layer in network.sublayers():
-        if isinstance(layer, paddle.nn.BatchNorm2D):
+        if isinstance(layer, paddle.nn.BatchNorm | paddle.nn.BatchNorm2D):
             layer._momentum = 0.0
     with paddle.no_grad():
         network(paddle.uniform([2, 3, 224, 224]))
     network.eval()
-    image = paddle.static.InputSpec([None, 3, 224, 224], "float32", "image")
+    image = paddle.static.InputSpec([None, 3, None, None], "float32", "image")
     paddle.jit.save(paddle.jit.to_static(network, input_spec=[image], full_graph=True), str(folder / "inference"))

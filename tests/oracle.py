@@ -14,6 +14,7 @@ import pytest
 
 from converters import graphs
 from converters.assembly import Assembler, Blocked
+from converters.errors import ChildDiedError
 from converters.files import find_model
 from converters.isolation import isolated
 from converters.loading import open_model
@@ -109,6 +110,8 @@ def _save_static(prefix, function, specs, legacy):
 
 def paddle_outputs(folder, feeds):
     with open_model(find_model(folder)) as model:
+        with contextlib.suppress(ChildDiedError):  # Paddle's executor now and then crashes in nested loops.
+            return isolated(run_fresh, model.program_path, model.params_path, feeds, seconds=60)
         return isolated(run_fresh, model.program_path, model.params_path, feeds, seconds=60)
 
 

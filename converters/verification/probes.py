@@ -46,9 +46,10 @@ def probe_series(inputs: Sequence[Input]) -> list[Iterator[Feeds]]:
     fixed = sorted({size for item in inputs for size in item.type.shape if size and 1 < size <= 64})
     # For inputs that must agree with each other in ways that only equal sizes are sure to satisfy.
     cubes = [[_Sizes(size, (size, size), size) for size in sizes] for sizes in ((4, *fixed[:3]), (3, *fixed[:3]))]
+    single, batched = (0, 0) if any(item.kind == "indices" for item in inputs) else (2, 3)
     return [
-        _series(inputs, [*_SINGLE[:2], *cubes[0], *_SINGLE[2:]], seed=1),
-        _series(inputs, [*_BATCHED[:3], *cubes[1], *_BATCHED[3:]], seed=2),
+        _series(inputs, [*_SINGLE[:single], *cubes[0], *_SINGLE[single:], _Sizes(1, (1, 1), 1)], seed=1),
+        _series(inputs, [*_BATCHED[:batched], *cubes[1], *_BATCHED[batched:], _Sizes(2, (1, 1), 1)], seed=2),
     ]
 
 

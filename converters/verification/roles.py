@@ -8,8 +8,10 @@ from typing import Literal
 
 from converters.program import Op, Program, TensorType, Value
 
-Kind = Literal["plain", "ids", "lengths", "counts", "boxes", "sorted", "image_size", "scale", "matrix"]
+Kind = Literal["plain", "ids", "indices", "lengths", "counts", "boxes", "sorted", "image_size", "scale", "matrix"]
 
+# Paddle does not check that their indices and data agree in size, and reads past the end when they do not.
+_INDEXING = ("index_add", "index_put", "index_sample", "scatter", "scatter_nd_add", "put_along_axis", "take_along_axis")
 # By operator and operand position.
 _KINDS: dict[tuple[str, int], Kind] = {
     ("embedding", 0): "ids",
@@ -22,6 +24,7 @@ _KINDS: dict[tuple[str, int], Kind] = {
     ("nms", 0): "boxes", ("box_coder", 0): "boxes", ("generate_proposals", 3): "boxes",
     ("yolo_box", 1): "image_size", ("generate_proposals", 2): "image_size",
     ("searchsorted", 0): "sorted",
+    **dict.fromkeys([(name, 1) for name in _INDEXING], "indices"),
     **dict.fromkeys([(name, 0) for name in ("inverse", "solve", "cholesky", "matrix_power", "triangular_solve")], "matrix"),
 }  # fmt: skip
 # PaddleDetection's conventions.
@@ -57,7 +60,7 @@ def _describe(feed: Op, users: dict[Value, list[tuple[Op, int]]]) -> Input:
         for op, position in users[pending.pop()]:
             if (op.name, position) in _KINDS:
                 reached.append((_KINDS[op.name, position], op))
-            elif op.name in _CARRIERS and position == 0:
+            elif (op.name in _CARRIERS and position == 0) or op.name == "builtin.combine":
                 pending.append(op.results[0])
     tables = [op.operands[1].type for role, op in reached if role == "ids" and op.operands[1]]
     sizes = [table.shape[0] for table in tables if isinstance(table, TensorType) and table.shape[0]]

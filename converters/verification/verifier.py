@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from converters.options import Feeds
-from converters.program import Program
+from converters.program import Program, TensorType
 from converters.report import Verification
 from converters.verification.comparison import Comparison, ProbeGraph, Trial
 from converters.verification.cuts import Cuts, is_jumpy
@@ -63,6 +63,9 @@ class Verifier:
         try:
             return self._judge(feeds, self._ours.run(feeds, self._seconds), want)
         except RunFailed as failure:
+            declared = [op.results[0].type for op in self._program.outputs]
+            if any(isinstance(kind, TensorType) and array.ndim > kind.rank for kind, array in zip(declared, want)):
+                return "they break an assumption of the export, such as that a squeezed axis has size 1"
             return Trial(feeds, 1.0, f"ONNX Runtime fails where Paddle does not: {failure}")
 
     def _try_series(self, series: Iterator[Feeds]) -> Trial | str:
@@ -88,7 +91,7 @@ class Verifier:
             if len(outcomes) >= _MAX_PADDLE_RUNS or sum(isinstance(item, Trial) for item in outcomes) >= 2:
                 break
         # Only when we accept no guess at all does it matter whether Paddle does.
-        late = map(self._try_sample, () if outcomes else rejected[-1:] + rejected[: _MAX_PADDLE_RUNS - 1])
+        late = map(self._try_sample, () if outcomes else rejected[:_MAX_PADDLE_RUNS])
         best: Trial | str = "no guess fits"
         for best in itertools.chain(outcomes, late):
             if isinstance(best, Trial):

@@ -13,7 +13,7 @@ from predictor.cli import bench, cache, demo, execute, models
 from predictor.cli.output import complain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (demo.demo, execute, models.check, models.convert, models.run, bench.bench, cache.cache):
+for _command in (demo.demo, models.check, models.convert, models.run, bench.bench, cache.cache):
     app.command()(_command)
 app.command("exec")(execute.execute)
 

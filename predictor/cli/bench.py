@@ -76,7 +76,8 @@ def print_measurements(found: dict[str, Any]) -> None:
         (
             [
                 engine["name"],
-                *(f"{value:.4g}" for value in (*engine["latency_ms"].values(), *engine["throughput"].values())),
+                *(f"{value:.4g}" for value in engine["latency_ms"].values()),
+                *(f"{engine['throughput'][n]:.4g}" if n in engine["throughput"] else "-" for n in workers),
                 f"{engine['startup_s']:.2f}",
                 f"{engine['peak_mb']:.0f}",
             ]
@@ -84,8 +85,8 @@ def print_measurements(found: dict[str, Any]) -> None:
         ),
     )
     for engine in found["engines"]:
-        if engine["failure"] or engine["difference"]:
-            problem = f"failed: {engine['failure']}" if engine["failure"] else f"differs: {engine['difference']}"
-            say(f"{engine['name']} {problem}")
+        for key, verb in (("failure", "failed"), ("difference", "differs"), ("clone_failure", "failed on clones")):
+            if engine[key]:
+                say(f"{engine['name']} {verb}: {engine[key]}")
     if found["speedup"]:
         say(f"Speed-up over Paddle's best setting ({found['paddle_best']}): {found['speedup']:.2f}x")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
@@ -27,6 +27,7 @@ class Result:
     max_error: float = 0.0
     latency_ms: dict[str, float] = field(default_factory=dict)
     throughput: dict[int, float] = field(default_factory=dict)  # Runs per second, by number of workers.
+    clone_failure: str = ""
     startup_s: float = 0.0  # From a fresh process to the first result.
     startup_mb: float = 0.0
     peak_mb: float = 0.0
@@ -68,12 +69,13 @@ def race(
                 results[name].latency_ms = dict(zip(("p50", "p90", "p99"), levels.tolist()))
                 results[name].peak_mb = engines[name].peak_bytes() / 2**20
         working = [item for item in contenders if workers and not results[item.name].failure]
-        with _started(working, results, 1, paths, progress) as engines:
+        cloned = {name: Result(name) for name in results}  # Clones that fail do not undo the latency.
+        with _started(working, cloned, 1, paths, progress) as engines:
             for count in workers:
                 progress(f"timing {count} workers")
-                for name, rates in _take_turns(engines, results, "throughput", count, seconds / _TURNS).items():
+                for name, rates in _take_turns(engines, cloned, "throughput", count, seconds / _TURNS).items():
                     results[name].throughput[count] = float(np.median(rates))
-    return list(results.values())
+    return [replace(result, clone_failure=cloned[name].failure) for name, result in results.items()]
 
 
 def best(results: Sequence[Result], names: Callable[[str], bool]) -> Result | None:

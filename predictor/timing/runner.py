@@ -71,6 +71,7 @@ class Commands:
     ) -> bool:
         make = runpy.run_path(script)[function] if script else globals()[function]
         self._engine = make(model, threads, **options)
+        self._clones: list[Any] = []
         self._feeds = [dict(np.load(path)) for path in inputs]
         self._engine.run(self._feeds[0])
         return "paddle" in sys.modules
@@ -91,29 +92,24 @@ class Commands:
 
     def throughput(self, workers: int, seconds: float) -> float:
         """Runs per second, with a clone on each of `workers` threads."""
-        rates: list[float] = []
+        from concurrent.futures import ThreadPoolExecutor
+
+        self._clones += [self._engine.clone() for _ in range(workers - len(self._clones))]
         barrier = threading.Barrier(workers)
 
-        def work(run: Callable[[Feeds], object]) -> None:
+        def work(clone: Any) -> float:
             try:
-                run(self._feeds[0])
+                clone.run(self._feeds[0])
             finally:
                 barrier.wait()
-            start = time.perf_counter()
-            for count, feeds in enumerate(itertools.cycle(self._feeds), 1):
-                run(feeds)
-                if (elapsed := time.perf_counter() - start) > seconds:
-                    rates.append(count / elapsed)
-                    return
+            count, start = 0, time.perf_counter()
+            while (elapsed := time.perf_counter() - start) < seconds:
+                clone.run(self._feeds[count % len(self._feeds)])
+                count += 1
+            return count / elapsed
 
-        threads = [threading.Thread(target=work, args=(self._engine.clone().run,)) for _ in range(workers)]
-        for thread in threads:
-            thread.start()
-        for thread in threads:
-            thread.join()
-        if len(rates) < workers:
-            raise RuntimeError("a clone failed")
-        return sum(rates)
+        with ThreadPoolExecutor(workers) as pool:
+            return sum(pool.map(work, self._clones[:workers]))
 
 
 def main() -> None:
