@@ -80,14 +80,14 @@ def load(key: str) -> ConvertedModel | None:
         os.utime(path)
     split = len(line) + header["weights"]
     graph, weights = data[split:-_CHECKSUM_BYTES], data[len(line) : split]
-    model = ConvertedModel(ConversionReport.from_dict(header["report"]), graph, weights, header["optimized"])
+    model = ConvertedModel(ConversionReport.from_dict(header["report"]), graph, weights)
     return model if header["key"] == key else None
 
 
 def store(key: str, model: ConvertedModel, source: str) -> None:
     import tempfile
 
-    header = {"key": key, "source": source, "weights": len(model.weights), "optimized": model.optimized}
+    header = {"key": key, "source": source, "weights": len(model.weights)}
     line = json.dumps(header | {"report": model.report.to_dict()}).encode()
     parts = [line + b" " * (-(len(line) + 1) % _ALIGNMENT) + b"\n", model.weights, model.graph]
     room = size_limit() - sum(map(len, parts)) - _CHECKSUM_BYTES

@@ -12,6 +12,7 @@ Buffer = bytes | memoryview
 # ONNX cannot say that two outputs share a name, or that a last axis of 2 holds a complex number.
 SIGNATURE_KEY = "paddle_ort.signature"
 SIGNATURE_FORMAT = 1
+ROWS_KEY = "paddle_ort.keeps_rows_apart"  # "true" if each row of every output depends only on that row of the inputs.
 WEIGHTS_FILE = "weights.bin"  # What the graph calls `weights`.
 
 
@@ -20,5 +21,4 @@ class ConvertedModel:
     report: ConversionReport
     graph: Buffer = b""  # Empty unless the report is truthy.
     weights: Buffer = b""  # The large tensors, as ONNX external data: a protobuf cannot pass 2 GB.
-    optimized: bool = False  # ONNX Runtime has already optimised the graph, for this processor.
     source_digest: str = ""

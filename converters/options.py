@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-# portable: standard ONNX for any runtime. cpu: already optimised for this processor and ONNX Runtime. gpu: for CUDA.
+# portable: standard ONNX for any runtime. cpu: laid out for this processor in ONNX Runtime. gpu: for CUDA.
 Target = Literal["portable", "cpu", "gpu"]
 Feeds = dict[str, np.ndarray]
 

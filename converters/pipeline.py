@@ -17,7 +17,7 @@ import paddle
 from converters import graphs, legacy, native, runtime
 from converters.assembly import Assembler, Blocked
 from converters.builder import Builder
-from converters.converted import SIGNATURE_FORMAT, SIGNATURE_KEY, ConvertedModel
+from converters.converted import ROWS_KEY, SIGNATURE_FORMAT, SIGNATURE_KEY, ConvertedModel
 from converters.errors import ChildDiedError
 from converters.files import PaddleSource
 from converters.loading import PaddleModel, open_model
@@ -28,6 +28,8 @@ from converters.program import Json, Op, Program, TensorType, Value, parse_progr
 from converters.repairs import repair
 from converters.report import Blocker, ConversionReport, Verification
 from converters.rewrites import rewrite
+from converters.rewrites.blocked.machine import block_size
+from converters.rows import keeps_rows_apart
 from converters.stock import PROGRAM_VERSION
 from converters.verification.engines import OrtRunner, Reference
 from converters.verification.verifier import Verifier
@@ -37,6 +39,7 @@ from converters.worker.channel import Channel, Unpickler
 def warm_up() -> None:
     """Pays once for what every job would otherwise set up after its fork."""
     Builder().Abs(placeholder(np.int64, [1]))
+    block_size()
 
 
 def convert_job(channel: Channel, source: PaddleSource, options: ConversionOptions, lowerings: bytes) -> ConvertedModel:
@@ -110,9 +113,11 @@ class _Conversion:
     def _build(self, rewritten: bool, taps: Sequence[Value] = (), forced: Sequence[Value] = ()) -> ConvertedModel:
         options = self._options
         graph = self._assembler.build(taps, forced)
+        graphs.prune(graph)
+        rows = {ROWS_KEY: json.dumps(not taps and keeps_rows_apart(graph))}
         counts = rewrite(graph, options.target, options.skipped_steps) if rewritten else {}
         model = graphs.finish(graph)
-        model.metadata_props.update(_metadata(self._program, graph))
+        model.metadata_props.update(_metadata(self._program, graph) | rows)
         return ConvertedModel(ConversionReport(rewrites=counts), *pack(model))
 
 

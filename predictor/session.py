@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import threading
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,21 +15,25 @@ import numpy as np
 import onnxruntime as ort
 
 from converters import runtime
-from converters.converted import Buffer, ConvertedModel
+from converters.converted import ROWS_KEY, ConvertedModel
 from converters.report import ConversionReport
 from predictor.cancellation import Cancellation
 from predictor.errors import RunError
 from predictor.memory import arena, leak, resident_bytes
 from predictor.settings import LOG_LEVELS, OPTIMIZATION_LEVELS, Settings
 from predictor.specs import ModelMetadata, session_specs
+from predictor.splitting import MAX_WEIGHT_BYTES, BatchSplitter
 
 # Between operators a worker spins rather than sleeps, but only briefly: idle sessions must not hold cores.
 _SPIN_MICROSECONDS = 200
 
 
-def session_options(settings: Settings, optimized: bool) -> ort.SessionOptions:
+Model = ConvertedModel | Path | bytes
+
+
+def session_options(settings: Settings) -> ort.SessionOptions:
     options = runtime.quiet_options(settings.conversion.ort_libraries, settings.intra_op_threads)
-    level = OPTIMIZATION_LEVELS["disable" if optimized else settings.optimization_level]
+    level = OPTIMIZATION_LEVELS[settings.optimization_level]
     options.graph_optimization_level = ort.GraphOptimizationLevel(level)
     options.log_severity_level = LOG_LEVELS[settings.log_level]
     if settings.parallel:
@@ -43,10 +49,24 @@ def session_options(settings: Settings, optimized: bool) -> ort.SessionOptions:
     return options
 
 
+def open_model(model: Model, settings: Settings) -> ort.InferenceSession:
+    graph, weights = (model.graph, model.weights) if isinstance(model, ConvertedModel) else (model, b"")
+    return runtime.open_session(graph, weights, session_options(settings))
+
+
+def _splitter_for(model: Model, settings: Settings, session: ort.InferenceSession) -> BatchSplitter | None:
+    threads = settings.intra_op_threads
+    if not isinstance(model, ConvertedModel) or len(model.weights) > MAX_WEIGHT_BYTES or threads == 1:
+        return None
+    if settings.profile_prefix is not None or session.get_modelmeta().custom_metadata_map.get(ROWS_KEY) != "true":
+        return None
+    return BatchSplitter(functools.partial(open_model, model, replace(settings, threads=1)), threads)
+
+
 class OrtEngine:
     backend = "onnxruntime"
 
-    def __init__(self, model: ConvertedModel | Path | bytes, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
         self.report: ConversionReport | None = model.report if isinstance(model, ConvertedModel) else None
         # Called with the feeds of each run that succeeds, before its results are returned.
@@ -83,7 +103,10 @@ class OrtEngine:
             if self._is_plain:
                 names = self._names if wanted is None else [self._names[index] for index in wanted]
                 # Straight to the binding: the public wrapper repeats our checks, at a cost that tiny models notice.
-                outputs = session._sess.run(names, feeds, cancellation.options)
+                run, options = session._sess.run, cancellation.options
+                outputs = (
+                    self._splitter.run(run, names, feeds, options) if self._splitter else run(names, feeds, options)
+                )
             else:
                 outputs = self._run_bound(session, feeds, wanted, cancellation)
         except Exception as error:
@@ -99,12 +122,9 @@ class OrtEngine:
         return self.session.end_profiling()
 
     def _open(self) -> ort.InferenceSession:
-        graph: Buffer | Path
-        if isinstance(self._model, ConvertedModel):
-            graph, weights, optimized = self._model.graph, self._model.weights, self._model.optimized
-        else:
-            graph, weights, optimized = self._model, b"", False
-        return runtime.open_session(graph, weights, session_options(self._settings, optimized))
+        session = open_model(self._model, self._settings)
+        self._splitter = _splitter_for(self._model, self._settings, session)
+        return session
 
     def _run_bound(
         self, session: Any, feeds: dict[str, Any], wanted: Sequence[int] | None, cancellation: Cancellation

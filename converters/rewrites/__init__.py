@@ -9,8 +9,8 @@ import onnx_ir as ir
 
 from converters import graphs
 from converters.options import Target
-from converters.rewrites import activations, affine, upsampling
-from converters.rewrites.blocked import keep_blocked
+from converters.rewrites import activations, affine, attention, shapes, upsampling
+from converters.rewrites.blocked.layout import keep_blocked
 from converters.rewrites.denormals import zero_denormal_weights
 from converters.rewrites.engine import Rule, apply_rules
 
@@ -21,7 +21,11 @@ def stages(target: Target) -> list[list[Rule]]:
         activations.RULES,  # First: folding would take their constants apart.
         affine.RULES,  # A scale between two convolutions is free in the first, and not always in the second.
         [affine.fold_into_next_conv, *(upsampling.RULES if target != "gpu" else [])],
-        [zero_denormal_weights],  # Last: folding makes new ones.
+        [zero_denormal_weights],  # After folding, which makes new ones.
+        shapes.RULES,
+        # These use ONNX Runtime's own operators, or hide a pattern that other runtimes look for.
+        [attention.fuse_attention, shapes.merge_transposes] if target != "portable" else [],
+        [attention.linear_as_gemm] if target == "cpu" else [],
     ]
 
 

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-import onnxruntime as ort
 
 from converters import native, runtime
 from converters.converted import ConvertedModel
@@ -26,10 +25,7 @@ class RunFailed(Exception):
 
 class OrtRunner:
     def __init__(self, model: ConvertedModel, libraries: Sequence[Path]) -> None:
-        options = runtime.quiet_options(libraries)
-        if model.optimized:
-            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
-        self._session = runtime.open_session(model.graph, model.weights, options)
+        self._session = runtime.open_session(model.graph, model.weights, runtime.quiet_options(libraries))
 
     def run(self, feeds: Feeds, seconds: int) -> list[np.ndarray]:
         """Complex outputs keep their last axis of 2."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -10,6 +11,8 @@ from pathlib import Path
 
 import numpy as np
 
+import converters
+import predictor
 from converters.options import Feeds
 from converters.verification.compare import compare
 from predictor.arrays import save_arrays
@@ -52,6 +55,9 @@ def race(
     progress: Callable[[str], None] = lambda _: None,
 ) -> list[Result]:
     """Each engine runs for about `seconds`. For throughput, each of `workers` clones gets one thread."""
+    # As pip leaves an installed package; a checkout may have no bytecode, which would count against our start-up.
+    for package in (converters, predictor):
+        compileall.compile_dir(package.__path__[0], quiet=2)
     results = {contender.name: Result(contender.name) for contender in contenders}
     with tempfile.TemporaryDirectory() as folder:
         paths = [Path(folder, f"{index}.npz") for index in range(len(inputs))]

@@ -7,7 +7,6 @@ its own. An engine is a function `(model, threads, **options)` that returns an o
 from __future__ import annotations
 
 import importlib
-import itertools
 import json
 import os
 import pickle
@@ -15,7 +14,6 @@ import runpy
 import sys
 import threading
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 

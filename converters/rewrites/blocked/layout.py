@@ -1,9 +1,4 @@
-"""Keeps feature maps in ONNX Runtime's blocked layout from one convolution to the next.
-
-ONNX Runtime's own pass goes back to the plain layout for biases, gates, odd channel counts and shuffles, and those
-round trips can cost as much as the convolutions. Here each node whose input is blocked is replaced by its blocked form
-plus a way back; the ways back that nobody reads are dropped at the end.
-"""
+"""Replaces each node whose input is blocked by its blocked form and a way back. Unread ways back are then dropped."""
 
 from __future__ import annotations
 
@@ -17,10 +12,11 @@ import onnx_ir as ir
 from converters import graphs
 from converters.builder import Builder, Var
 from converters.rewrites.affine import AFFINE_OPS, Affine, as_affine, weights_of
-from converters.rewrites.blocked_tensor import Blocked, dense, round_up, to_blocked
+from converters.rewrites.blocked import convolution, pyramid
+from converters.rewrites.blocked.geometry import Size, after_window, extent_of
+from converters.rewrites.blocked.machine import NCHWC, block_size, fuses
+from converters.rewrites.blocked.tensor import Blocked, Gated, Pointwise, Total, join, to_blocked, upsample
 from converters.rewrites.engine import Node, is_float32, maker, try_rule
-from converters.rewrites.geometry import after_upsampling, after_window, extent_of
-from converters.rewrites.machine import NCHWC, block_size, fuses
 
 # Each maps finite filler to finite filler. The values are the parameters that a convolution fuses them with.
 _ACTIVATIONS: dict[str, Callable[[Node], list[float]] | None] = {
@@ -50,6 +46,7 @@ class _Layout:
         self._twins: dict[ir.Value, Blocked] = {}  # The blocked form of a plain value.
         self._entered: dict[ir.Value, Blocked] = {}  # Likewise, where it was made from the plain one.
         self._open: set[ir.Value] = set()  # Results of blocked convolutions that have one reader and no activation.
+        self._is_single: dict[Size, ir.Value] = {}  # Whether a batch size is 1.
         self._handlers: dict[str, Callable[[Builder, Node], Blocked | list[Blocked] | None]] = {
             "Conv": self._conv,
             **dict.fromkeys(_ACTIVATIONS, self._activation),
@@ -57,6 +54,7 @@ class _Layout:
             **dict.fromkeys(("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"), self._pool),
             "Resize": self._resize,
             "Concat": self._concat,
+            **dict.fromkeys(("Gather", "Slice", "Split"), self._channels),
         }
 
     def replace(self, g: Builder, node: Node) -> Var | list[Var] | None:
@@ -94,30 +92,22 @@ class _Layout:
         if not (weights := weights_of(node)):
             return None
         kernel, bias = weights
-        size, groups = block_size(), node.attrs.get("group", 1)
-        outputs, inputs = kernel.shape[:2]
+        groups, (outputs, inputs, *window) = node.attrs.get("group", 1), kernel.shape
         attrs = {name: value for name, value in node.attrs.items() if name in _WINDOW_ATTRIBUTES}
-        if groups == 1 and inputs < size and not self._twin(node[0]):  # There is a kernel that reads plain input.
-            extent = after_window(extent_of(node[0]), node, kernel.shape[2:])
-            packed = _pack_outputs(_pad(kernel))
-            return self._opened(dense(g.Conv(node[0], packed, _pad(bias), domain=NCHWC, **attrs), outputs, extent))
-        if 1 < groups != outputs and (inputs % size or (outputs // groups) % size):
-            return None
-        if groups == outputs > 1 and inputs != 1:
-            return None
+        if groups == 1 and inputs < block_size() and not self._twin(node[0]):
+            extent = after_window(extent_of(node[0]), node, window)
+            return self._opened(convolution.from_plain(g, node[0], kernel, bias, extent, **attrs))
         x = self._blocked(g, node[0], inputs * groups)
-        extent = after_window(x.extent, node, kernel.shape[2:])
-        if groups == outputs > 1:
-            return self._depthwise(g, replace(x, extent=extent), kernel, bias, **attrs)
-        if groups > 1 and not (x.is_dense and x.width == len(x.positions)):
-            return None
-        packed = _pack_both(kernel if groups > 1 else x.spread(_pad(kernel), axis=1))
-        result = g.Conv(x.var(g), packed, _pad(bias), group=groups, domain=NCHWC, **attrs)
-        return self._opened(dense(result, outputs, extent))
-
-    def _depthwise(self, g: Builder, x: Blocked, kernel: np.ndarray, bias: np.ndarray, **attrs: object) -> Blocked:
-        packed = _pack_outputs(x.spread(kernel))
-        return self._opened(x.holding(g.Conv(x.var(g), packed, x.spread(bias), group=x.width, domain=NCHWC, **attrs)))
+        extent = after_window(x.extent, node, window)
+        if groups > 1:
+            make = convolution.depthwise if (outputs, inputs) == (groups, 1) else convolution.grouped
+            result = make(g, x, kernel, bias, extent, **attrs)
+            return result and self._opened(result)
+        steps = {*attrs.get("strides", [1]), *attrs.get("dilations", [1])}
+        form = (*window, *steps, *set(attrs.get("pads", [0]))) if attrs.get("auto_pad", "NOTSET") == "NOTSET" else ()
+        result = pyramid.by_parts(g, x, kernel, bias, extent) if form == (3, 3, 1, 1) else None
+        result = result or convolution.full(g, x, kernel, bias, extent, **attrs)
+        return self._opened(replace(result, origin=Pointwise(x, kernel, bias)) if form == (1, 1, 1, 0) else result)
 
     def _opened(self, x: Blocked) -> Blocked:
         self._open.add(x.value)
@@ -140,26 +130,38 @@ class _Layout:
         left, right = self._twin(node[0]), self._twin(node[1])
         if (left is None) != (right is None) and (gate := self._plain_gate(g, node[1 if left else 0], left or right)):
             left, right = left or gate, right or gate
-        if not left or not right or len(left.positions) != len(right.positions):
-            return None
-        if not left.lies_like(right):
+        if not left or not right or not left.lies_like(right):
             return None
         if left.extent == right.extent:
-            return self._summed(g, node, left, right) or left.holding(node.on(left.var(g), right.var(g)))
-        large = right if left.is_point else left
-        both_full = not left.is_point and not right.is_point
-        shared = [a if a == b or not both_full else None for a, b in zip(large.extent, right.extent)]
-        fresh = extent_of(node.out)
-        batch = left.extent[0] if left.extent[0] == right.extent[0] else fresh[0]
-        extent = (batch, shared[1] or fresh[1], shared[2] or fresh[2])
-        operands = [self._broadcastable(g, x, large) for x in (left, right)]
-        return large.from_blocks(node.on(*operands), extent)
+            result = self._summed(g, node, left, right) or left.holding(node.on(left.var(g), right.var(g)))
+        elif node.op_type == "Mul" and left.is_point != right.is_point:
+            return self._gated(g, node, *((right, left) if left.is_point else (left, right)))
+        else:
+            sizes = zip(left.extent, right.extent, extent_of(node.out))
+            batch, height, width = (
+                one if other in (one, 1) else other if one == 1 else new for one, other, new in sizes
+            )
+            result = left.from_blocks(node.on(left.by_blocks(g), right.by_blocks(g)), (batch, height, width))
+        is_total = node.op_type == "Add" and 1 not in (*left.extent[1:], *right.extent[1:])
+        return replace(result, origin=Total([left, right])) if is_total and _same_batch(left, right) else result
 
-    def _broadcastable(self, g: Builder, x: Blocked, large: Blocked) -> Var:
-        if not x.is_point or large.is_point:
-            return x.by_blocks(g)
-        # Repeated along a row, since ONNX Runtime's broadcasting pays a call for every contiguous run.
-        return x.by_blocks(g).expand(large.var(g).sizes(3), 1)
+    def _gated(self, g: Builder, node: Node, x: Blocked, gate: Blocked) -> Blocked:
+        """Squeeze-and-excite's product."""
+
+        def broadcast() -> list[Var]:
+            # Repeated along a row, since ONNX Runtime's broadcasting pays a call for every contiguous run.
+            return [x.by_blocks(g) * gate.by_blocks(g).expand(x.var(g).sizes(3), 1)]
+
+        def as_kernel() -> list[Var]:
+            result = g.Conv(x.var(g), gate.var(g).reshape(x.width, 1, 1, 1), group=x.width, domain=NCHWC)
+            return [x.holding(result).var(g)]
+
+        if not _same_batch(x, gate):
+            return x.from_blocks(*broadcast(), (extent_of(node.out)[0], *x.extent[1:]))
+        if x.extent[0] not in self._is_single:
+            self._is_single[x.extent[0]] = g.Equal(x.var(g).size(0), 1).value
+        (product,) = g.cond(Var(g, self._is_single[x.extent[0]]), as_kernel, broadcast)
+        return x.holding(g.Reshape(product, x.var(g).sizes(), allowzero=1), origin=Gated(x, gate))
 
     def _plain_gate(self, g: Builder, gate: Var, x: Blocked | None) -> Blocked | None:
         """A plain [N, C, 1, 1] tensor, arranged like `x`."""
@@ -186,7 +188,7 @@ class _Layout:
             operands = [x.var(g) if item is not None and item.const is None else item for item in node.inputs]
             return x.holding(node.on(*operands))
         scale, bias = affine.for_channels(len(x.positions))
-        return self._depthwise(g, x, scale.reshape(-1, 1, 1, 1), bias)
+        return self._opened(convolution.depthwise(g, x, scale.reshape(-1, 1, 1, 1), bias, x.extent))
 
     def _pool(self, g: Builder, node: Node) -> Blocked | None:
         x = self._twin(node[0])
@@ -197,6 +199,13 @@ class _Layout:
         attrs = {name: value for name, value in node.attrs.items() if name not in ("storage_order", "dilations")}
         kernel = attrs.get("kernel_shape")
         extent = after_window(x.extent, node, kernel) if kernel else (x.extent[0], 1, 1)
+        if (
+            node.op_type == "GlobalAveragePool"
+            and isinstance(source := x.origin, Pointwise)
+            and source.x.width < x.width
+        ):
+            pooled = source.x.holding(g.GlobalAveragePool(source.x.var(g), domain=NCHWC), extent=extent)
+            return convolution.full(g, pooled, source.kernel, source.bias, extent)
         return x.holding(g.emit(node.op_type, x.var(g), domain=NCHWC, **attrs), extent=extent)
 
     def _resize(self, g: Builder, node: Node) -> Blocked | None:
@@ -209,37 +218,37 @@ class _Layout:
         linear = mode == "linear" and mapping in ("asymmetric", "half_pixel", "align_corners")
         if factors != list(scales) or factors[:2] != [1, 1] or not (nearest or linear):
             return None
-        result = g.Upsample(x.var(g), scales=factors, mode=mode, coordinate_transformation_mode=mapping, domain=NCHWC)
-        return x.holding(result, extent=after_upsampling(x.extent, node, factors[2:]))
+        return upsample(g, x, factors[2:], mode, mapping)
 
     def _concat(self, g: Builder, node: Node) -> Blocked | None:
         parts = [twin for item in node.inputs if item is not None and (twin := self._twin(item))]
         if node.attrs["axis"] % 4 != 1 or len(parts) != len(node.inputs):
             return None
-        starts = np.cumsum([0, *(part.width for part in parts)])
-        positions = np.concatenate([part.positions + start for part, start in zip(parts, starts)])
-        joined = g.Concat(*(part.var(g) for part in parts), axis=1)
-        return parts[0].holding(joined, positions=positions, width=int(starts[-1]))
+        return join(g, parts)
+
+    def _channels(self, g: Builder, node: Node) -> list[Blocked] | None:
+        """A selection, shuffle or split of channels."""
+        if not (x := self._twin(node[0])) or any(item is not None and item.const is None for item in node.inputs[1:]):
+            return None
+        channels = np.arange(len(x.positions))
+        axes = node.const(3) if node.op_type == "Slice" else node.attrs.get("axis", 0)
+        if axes is None or np.ravel(axes).tolist() not in ([1], [-3]):
+            return None
+        if node.op_type == "Split":
+            picks = np.split(channels, np.cumsum([Var(g, out).shape[1] or 0 for out in node.raw.outputs])[:-1])
+        else:
+            operands = (node[1],) if node.op_type == "Gather" else (node[1], node[2], [0], node.optional(4))
+            picks = [g.emit(node.op_type, channels, *operands).known("the channels")]
+        if not all(map(len, picks)):
+            return None
+        self._open.discard(x.value)
+        return [x.picked(g, pick) for pick in picks]
+
+
+def _same_batch(one: Blocked, other: Blocked) -> bool:
+    return one.extent[0] == other.extent[0]
 
 
 def _bound(node: Node, index: int, default: float) -> float:
     bound = node.const(index)
     return default if bound is None else float(bound.item())
-
-
-def _pad(values: np.ndarray) -> np.ndarray:
-    """Zeros up to a whole number of blocks, along the first axis."""
-    padding = [(0, round_up(len(values)) - len(values))] + [(0, 0)] * (values.ndim - 1)
-    return np.pad(values.astype(np.float32, copy=False), padding)
-
-
-def _pack_outputs(kernel: np.ndarray) -> np.ndarray:
-    """[O, I, H, W] laid out as [O / block, I, H, W, block]."""
-    return np.moveaxis(kernel.reshape(-1, block_size(), *kernel.shape[1:]), 1, -1).reshape(kernel.shape)
-
-
-def _pack_both(kernel: np.ndarray) -> np.ndarray:
-    """[O, I, H, W] laid out as [O / block, I / block, H, W, block of I, block of O]."""
-    size = block_size()
-    split = kernel.reshape(len(kernel) // size, size, -1, size, *kernel.shape[2:])
-    return split.transpose(0, 2, 4, 5, 3, 1).reshape(kernel.shape)

@@ -47,8 +47,3 @@ def after_window(extent: Extent, node: Node, kernel: Sequence[int]) -> Extent:
         else:
             sizes.append(Unknown(size.root, size.offset + (stride - lost) * size.divisor, size.divisor * stride))
     return extent_of(node.out, sizes)
-
-
-def after_upsampling(extent: Extent, node: Node, factors: Sequence[int]) -> Extent:
-    height, width = (size if factor == 1 else Unknown((size, factor)) for size, factor in zip(extent[1:], factors))
-    return extent_of(node.out, (extent[0], height, width))

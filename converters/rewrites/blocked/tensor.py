@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,8 +10,8 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.builder import Builder, Var
-from converters.rewrites.geometry import Extent, extent_of
-from converters.rewrites.machine import NCHWC, block_size
+from converters.rewrites.blocked.geometry import Extent, Unknown, extent_of
+from converters.rewrites.blocked.machine import NCHWC, block_size
 
 _REORDER_ALIGNMENT = 4  # ReorderInput takes channels in fours.
 
@@ -27,6 +28,7 @@ class Blocked:
     positions: np.ndarray
     width: int
     extent: Extent
+    origin: Upsampled | Joined | Total | Pointwise | Gated | None = None  # How it was made, where that can save work.
 
     @property
     def is_dense(self) -> bool:
@@ -44,7 +46,7 @@ class Blocked:
         return self.width == other.width and np.array_equal(self.positions, other.positions)
 
     def holding(self, x: Var, **changes: Any) -> Blocked:
-        result = replace(self, value=x.value, **changes)
+        result = replace(self, value=x.value, **{"origin": None} | changes)
         batch, height, width = (size if isinstance(size, int) else None for size in result.extent)
         x.value.type, x.value.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape([batch, result.width, height, width])
         return result
@@ -64,14 +66,77 @@ class Blocked:
     def from_blocks(self, x: Var, extent: Extent) -> Blocked:
         return self.holding(x.g.Reshape(x, [0, self.width, 0, 0]), extent=extent)
 
+    def picked(self, g: Builder, channels: np.ndarray) -> Blocked:
+        """Some channels, in a new order. Blocks that hold none of them are dropped."""
+        size, positions = block_size(), self.positions[channels]
+        blocks, renumbered = np.unique(positions // size, return_inverse=True)
+        if len(blocks) * size == self.width:
+            return replace(self, positions=positions, origin=None)
+        kept = replace(self, positions=renumbered * size + positions % size, width=len(blocks) * size)
+        return kept.from_blocks(g.Gather(self.by_blocks(g), blocks, axis=1), self.extent)
+
     def plain(self, g: Builder) -> Var:
         used = int(self.positions.max()) + 1
-        if self.is_point:
-            x, used = self.var(g), self.width
+        if self.is_point:  # A node of its own, since several orders of channels may share one value.
+            x, used = g.Reshape(self.var(g), [0, self.width, 1, 1]), self.width
         else:
             x = g.ReorderOutput(self.var(g), channels=used, domain=NCHWC)
             self.holding(x, width=used)
         return x if self.is_dense and used == len(self.positions) else g.Gather(x, self.positions, axis=1)
+
+
+@dataclass(frozen=True)
+class Upsampled:
+    x: Blocked
+    factor: int
+
+
+@dataclass(frozen=True)
+class Joined:
+    parts: Sequence[Blocked]
+
+
+@dataclass(frozen=True)
+class Total:
+    parts: Sequence[Blocked]
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    x: Blocked
+    kernel: np.ndarray
+    bias: np.ndarray
+
+
+@dataclass(frozen=True)
+class Gated:
+    x: Blocked
+    gate: Blocked
+
+
+def join(g: Builder, parts: Sequence[Blocked]) -> Blocked:
+    if len(parts) == 1:
+        return parts[0]
+    starts = np.cumsum([0, *(part.width for part in parts)])
+    positions = np.concatenate([part.positions + start for part, start in zip(parts, starts)])
+    joined = g.Concat(*(part.var(g) for part in parts), axis=1)
+    return parts[0].holding(joined, positions=positions, width=int(starts[-1]), origin=Joined(parts))
+
+
+def upsample(
+    g: Builder, x: Blocked, factors: Sequence[int], mode: str = "nearest", mapping: str = "asymmetric"
+) -> Blocked:
+    if set(factors) == {1}:
+        return x
+    result = g.Upsample(
+        x.var(g), scales=[1, 1, *factors], mode=mode, coordinate_transformation_mode=mapping, domain=NCHWC
+    )
+    height, width = (
+        size * factor if isinstance(size, int) else Unknown((size, factor))
+        for size, factor in zip(x.extent[1:], factors)
+    )
+    origin = Upsampled(x, factors[0]) if mode == "nearest" and factors[0] == factors[1] else None
+    return x.holding(result, extent=(x.extent[0], height, width), origin=origin)
 
 
 def round_up(count: int, multiple: int = 0) -> int:
