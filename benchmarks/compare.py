@@ -1,6 +1,6 @@
 """Times paddle-ort beside Paddle, stock paddle2onnx on ONNX Runtime, and OpenVINO.
 
-    python -m benchmarks.compare [--suite seven others] [--zoo zoo.tar.xz] [--out FOLDER]
+python -m benchmarks.compare [--suite seven others] [--zoo zoo.tar.xz] [--out FOLDER]
 """
 
 from __future__ import annotations
@@ -29,7 +29,9 @@ STOCK, OPENVINO = "paddle2onnx + ORT", "OpenVINO"
 
 def stock_onnx(source: PaddleSource, path: Path) -> Path:
     """What paddle2onnx writes by itself, if anything. Its optional optimiser would install packages, so it is not run."""
-    code = "import sys, paddle2onnx; open(sys.argv[3], 'wb').write(paddle2onnx.export(*sys.argv[1:3], opset_version=17))"
+    code = (
+        "import sys, paddle2onnx; open(sys.argv[3], 'wb').write(paddle2onnx.export(*sys.argv[1:3], opset_version=17))"
+    )
     subprocess.run([sys.executable, "-c", code, source.program_name, source.params_name, path], capture_output=True)
     return path
 

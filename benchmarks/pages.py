@@ -6,10 +6,34 @@ import random
 
 from PIL import Image, ImageDraw, ImageFont
 
-_WORDS = (
-    "invoice total amount harbour winter quality market number delivery address payment window garden silver "
-    "journey weather kitchen library monday station product service balance receipt customer morning"
-).split()
+_WORDS = [
+    "invoice",
+    "total",
+    "amount",
+    "harbour",
+    "winter",
+    "quality",
+    "market",
+    "number",
+    "delivery",
+    "address",
+    "payment",
+    "window",
+    "garden",
+    "silver",
+    "journey",
+    "weather",
+    "kitchen",
+    "library",
+    "monday",
+    "station",
+    "product",
+    "service",
+    "balance",
+    "receipt",
+    "customer",
+    "morning",
+]
 
 
 def draw_page(width: int, height: int, seed: int) -> Image.Image:

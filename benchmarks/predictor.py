@@ -5,6 +5,7 @@ python -m benchmarks.predictor
 
 from __future__ import annotations
 
+import pickle
 import statistics
 import tempfile
 import time
@@ -21,7 +22,6 @@ from benchmarks import models, reporting
 from converters.files import PaddleSource, find_model
 from converters.worker.client import stop_shared_worker
 from predictor import AnalysisConfig, ONNXRuntimePredictor, create_predictor
-from predictor.arrays import save_arrays
 from predictor.memory import resident_bytes
 from predictor.timing import process, race
 from predictor.timing.runner import Handles
@@ -57,10 +57,10 @@ def _startup(field: list[process.Contender], feeds: dict[str, np.ndarray]) -> st
     """Medians of five starts, against whichever of Paddle's settings does better."""
     starts: list[list[process.EngineProcess]] = [[] for _ in field]
     with tempfile.TemporaryDirectory() as folder:
-        save_arrays(path := Path(folder, "inputs.npz"), feeds)
+        (path := Path(folder, "inputs")).write_bytes(pickle.dumps([feeds]))
         for _ in range(5):
             for contender, engines in zip(field, starts):
-                engines.append(process.EngineProcess(contender, THREADS, [path]))
+                engines.append(process.EngineProcess(contender, THREADS, path))
                 engines[-1].close()
     ours, *paddle = (statistics.median(engine.startup_seconds for engine in engines) for engines in starts)
     size, *sizes = (statistics.median(engine.startup_bytes for engine in engines) / 2**20 for engines in starts)
@@ -97,6 +97,7 @@ def shrinking() -> Iterator[Line]:
     model.try_shrink_memory()
     share = (peak - resident_bytes()) / (peak - before)
     yield "Shrink after det at 1920x1920", f"{share:.0%} of {(peak - before) / 2**20:.0f} MB of growth leaves RSS"
+    model.run({"x": np.ones((1, 3, 64, 64), "f")})
     yield "Shrink below the budget", f"{timeit.timeit(model.try_shrink_memory, number=1000) * 1e3:.1f} µs"
 
 
@@ -106,7 +107,10 @@ def overhead() -> Iterator[Line]:
     bare, handles = ort.InferenceSession(graph, providers=["CPUExecutionProvider"]), Handles(load(graph))
     calls = (lambda: handles.run(feeds), lambda: bare.run(None, feeds))
     ours, theirs = np.median([[timeit.timeit(call, number=5000) * 200 for call in calls] for _ in range(9)], axis=0)
-    yield "Overhead per run on a tiny model", f"{ours - theirs:.1f} µs ({ours:.1f} against {theirs:.1f} for session.run)"
+    yield (
+        "Overhead per run on a tiny model",
+        f"{ours - theirs:.1f} µs ({ours:.1f} against {theirs:.1f} for session.run)",
+    )
 
 
 if __name__ == "__main__":

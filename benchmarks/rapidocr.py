@@ -49,8 +49,14 @@ def main() -> None:
     same = all(run["texts"] == texts for run in runs["paddle-ort"])
     rows = [
         ("Text", f"{'the same' if same else 'DIFFERENT'}, in {sum(map(len, texts))} lines on {len(SIZES)} pages"),
-        ("Speed", f"{seconds['Paddle'] / seconds['paddle-ort']:.2f}x ({seconds['paddle-ort']:.2f} against {seconds['Paddle']:.2f} s)"),
-        ("Peak memory", f"{peak['paddle-ort'] / peak['Paddle']:.0%} ({peak['paddle-ort']:.0f} against {peak['Paddle']:.0f} MB)"),
+        (
+            "Speed",
+            f"{seconds['Paddle'] / seconds['paddle-ort']:.2f}x ({seconds['paddle-ort']:.2f} against {seconds['Paddle']:.2f} s)",
+        ),
+        (
+            "Peak memory",
+            f"{peak['paddle-ort'] / peak['Paddle']:.0%} ({peak['paddle-ort']:.0f} against {peak['Paddle']:.0f} MB)",
+        ),
         ("Cost of its shrink after every call", f"{seconds['paddle-ort'] / seconds['no shrink'] - 1:.0%}"),
     ]
     print(reporting.machine())

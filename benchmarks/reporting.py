@@ -52,13 +52,19 @@ def _cell(row: Row, prefix: str) -> str:
 def _latencies(rows: list[Row]) -> str:
     engines = ("paddle-ort", "Paddle", "paddle2onnx + ORT", "OpenVINO")
     lines = [
-        [row["case"], *(_cell(row, name) for name in engines), *(_ratio(row["ratios"].get(k)) for k in ("paddle", "peer"))]
+        [
+            row["case"],
+            *(_cell(row, name) for name in engines),
+            *(_ratio(row["ratios"].get(k)) for k in ("paddle", "peer")),
+        ]
         for row in rows
     ]
     for title, summarize in (("Geometric mean", statistics.geometric_mean), ("Worst", min)):
         ratios = [[row["ratios"][key] for row in rows if key in row["ratios"]] for key in ("paddle", "peer")]
         lines.append([f"**{title}**", *[""] * len(engines), *(f"**{_ratio(r and summarize(r))}**" for r in ratios)])
-    return markdown(["Model and input", "paddle-ort", "Paddle's best", *engines[2:], "vs Paddle", "vs best peer"], lines)
+    return markdown(
+        ["Model and input", "paddle-ort", "Paddle's best", *engines[2:], "vs Paddle", "vs best peer"], lines
+    )
 
 
 def _resources(rows: list[Row]) -> str:
@@ -66,7 +72,10 @@ def _resources(rows: list[Row]) -> str:
     for row in rows:
         pair = [row["engines"][0], _best(row, "Paddle") or {}]
         rates = [max(engine["throughput"].items(), default=(1, 0)) for engine in row["engines"]]
-        (workers, ours), rivals = rates[0], [r for (_, r), e in zip(rates[1:], row["engines"][1:]) if not e["difference"]]
+        (workers, ours), rivals = (
+            rates[0],
+            [r for (_, r), e in zip(rates[1:], row["engines"][1:]) if not e["difference"]],
+        )
         lines.append(
             [
                 row["case"],
@@ -96,7 +105,9 @@ def draw_chart(rows: list[Row], path: Path) -> None:
     for offset, (name, colour) in enumerate(_COLOURS.items()):
         pairs = [(_best(row, "Paddle"), _best(row, name)) for row in rows]
         ratios = [a["latency_ms"]["p50"] / b["latency_ms"]["p50"] if a and b else 0 for a, b in pairs]
-        bars = axes.barh([index + 0.27 * (offset - 1) for index in range(len(rows))], ratios, 0.26, color=colour, label=name)
+        bars = axes.barh(
+            [index + 0.27 * (offset - 1) for index in range(len(rows))], ratios, 0.26, color=colour, label=name
+        )
         axes.bar_label(bars, [f"{ratio:.1f}x" if ratio else "fails" for ratio in ratios], padding=3, fontsize=8)
     axes.axvline(1, color="#57606a", linewidth=0.8, linestyle=":")
     axes.set_yticks(range(len(rows)), ["\n".join(row["case"].rsplit(" ", 1)) for row in rows])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import io
 import json
 import mmap
 import os
@@ -12,15 +13,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from converters.converted import ConvertedModel
+import numpy as np
+
+from converters.converted import ALIGNMENT, SMALL_BYTES, ConvertedModel
 from converters.report import ConversionReport
 
 DEFAULT_LIMIT_MB = 4096
-_ALIGNMENT = 64
 _CHECKSUM_BYTES = 4
 _ABANDONED_SECONDS = 3600
 
-# An entry is: a line of JSON padded to _ALIGNMENT, the weights, the graph, and a CRC-32 of all that.
+# An entry is: a line of JSON padded to ALIGNMENT, the weights, the graph, and a CRC-32 of all that.
 
 
 @dataclass(frozen=True)
@@ -63,14 +65,14 @@ def private_folder(name: str) -> Path:
 
 
 def load(key: str) -> ConvertedModel | None:
-    """The entry, mapped rather than read; None if it is missing or damaged."""
+    """None if the entry is missing or damaged."""
     try:
         path = private_folder("models") / f"{key}.entry"
         with path.open("rb") as file:
             if hasattr(os, "getuid") and os.fstat(file.fileno()).st_uid != os.getuid():
                 return None
             line = file.readline()
-            data = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+            data = _contents(file)
         if zlib.crc32(data[:-_CHECKSUM_BYTES]).to_bytes(_CHECKSUM_BYTES) != data[-_CHECKSUM_BYTES:]:
             return None
         header = json.loads(line)
@@ -89,7 +91,7 @@ def store(key: str, model: ConvertedModel, source: str) -> None:
 
     header = {"key": key, "source": source, "weights": len(model.weights)}
     line = json.dumps(header | {"report": model.report.to_dict()}).encode()
-    parts = [line + b" " * (-(len(line) + 1) % _ALIGNMENT) + b"\n", model.weights, model.graph]
+    parts = [line + b" " * (-(len(line) + 1) % ALIGNMENT) + b"\n", model.weights, model.graph]
     room = size_limit() - sum(map(len, parts)) - _CHECKSUM_BYTES
     if room < 0:
         return
@@ -143,6 +145,17 @@ def clear() -> int:
     for path, _ in files:
         path.unlink(missing_ok=True)
     return sum(status.st_size for _, status in files)
+
+
+def _contents(file: io.BufferedReader) -> memoryview:
+    """Small weights are used where they lie, so they must be out of reach of whatever happens to the file."""
+    size = os.fstat(file.fileno()).st_size
+    if size > SMALL_BYTES:
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+    file.seek(0)
+    spacious = np.empty(size + ALIGNMENT, np.uint8)  # NumPy asks for huge pages, which are far quicker to fill.
+    data = spacious[-spacious.ctypes.data % ALIGNMENT :][:size].data
+    return data[: file.readinto(data)]
 
 
 def _evict(folder: Path, room: int) -> None:

@@ -59,7 +59,7 @@ def _convert_and_store(source: PaddleSource, options: ConversionOptions, digest:
         return model
     key = cache_key(digest, options)
     cache.store(key, model, source.program_name)
-    return cache.load(key) or model  # Mapped pages cost no memory once ONNX Runtime has read them.
+    return cache.load(key) or model  # As loaded, its weights need no second copy.
 
 
 def _convert_in_worker(source: PaddleSource, options: ConversionOptions) -> ConvertedModel:

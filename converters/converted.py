@@ -13,6 +13,8 @@ Buffer = bytes | memoryview
 SIGNATURE_KEY = "paddle_ort.signature"
 SIGNATURE_FORMAT = 1
 ROWS_KEY = "paddle_ort.keeps_rows_apart"  # "true" if each row of every output depends only on that row of the inputs.
+ALIGNMENT = 64  # Of each tensor in `weights`.
+SMALL_BYTES = 24 * 2**20
 WEIGHTS_FILE = "weights.bin"  # What the graph calls `weights`.
 
 

@@ -10,10 +10,9 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from converters.converted import WEIGHTS_FILE, Buffer, ConvertedModel
+from converters.converted import ALIGNMENT, WEIGHTS_FILE, Buffer, ConvertedModel
 
 _INLINE_BYTES = 1024  # ONNX Runtime reads shapes and the like from the graph itself.
-_ALIGNMENT = 64
 _MAX_PROTOBUF_BYTES = 2**31 - 2**20
 
 
@@ -24,7 +23,7 @@ def pack(model: ir.Model) -> tuple[bytes, bytes]:
         tensor = value.const_value
         if tensor is None or tensor.nbytes <= _INLINE_BYTES:
             continue
-        weights.write(bytes(-weights.tell() % _ALIGNMENT))
+        weights.write(bytes(-weights.tell() % ALIGNMENT))
         offset = weights.tell()
         weights.write(tensor.numpy().reshape(-1).view("u1").data)
         shape = ir.Shape(tensor.numpy().shape)

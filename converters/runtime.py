@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import mmap
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from converters.converted import WEIGHTS_FILE, Buffer
+from converters.converted import ALIGNMENT, WEIGHTS_FILE, Buffer
 
 CPU = "CPUExecutionProvider"
 BFLOAT16_CODE = 16  # In ONNX's TensorProto.
@@ -28,11 +29,17 @@ def quiet_options(libraries: Sequence[Path] = (), threads: int = 1) -> ort.Sessi
 def open_session(
     graph: Buffer | Path, weights: Buffer, options: ort.SessionOptions, providers: Sequence[Any] = (CPU,)
 ) -> ort.InferenceSession:
+    is_mapped = isinstance(weights, memoryview) and isinstance(weights.obj, mmap.mmap)
+    if weights and not is_mapped and np.frombuffer(weights, np.uint8).ctypes.data % ALIGNMENT == 0:
+        options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     if weights:
         options.add_external_initializers_from_files_in_memory([WEIGHTS_FILE], [weights], [len(weights)])
     model = str(graph) if isinstance(graph, Path) else bytes(graph)
     session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
     session._model_bytes = None  # A second copy of the model, kept only to retry on another provider.
+    session._weights = weights
+    if is_mapped and hasattr(mmap, "MADV_DONTNEED"):  # The session has its own copy now.
+        weights.obj.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
     return session
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from converters.report import ConversionReport
@@ -20,6 +20,7 @@ class Engine(Protocol):
     def run(self, feeds: dict[str, Any], wanted: Sequence[int] | None, cancellation: Cancellation) -> list[Any]:
         """Thread-safe. `feeds` are complete and checked; `wanted` are positions of outputs, None for all."""
 
-    def shrink(self, budget: int | None) -> int: ...
+    def shrink(self, budget: int | None, evacuate: Callable[[], None]) -> int:
+        """If it is going to free memory, it first calls `evacuate` to move results out of the way."""
 
     def end_profiling(self) -> str: ...

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from converters.errors import ChildDiedError
@@ -53,7 +53,7 @@ class PaddleEngine:
             raise cancellation.reason or RunError(cause) from None
         return outputs if wanted is None else [outputs[index] for index in wanted]
 
-    def shrink(self, budget: int | None) -> int:
+    def shrink(self, budget: int | None, evacuate: Callable[[], None]) -> int:
         with self._turn(Cancellation()):
             if not self._worker.alive or self._floor is None:
                 return 0

@@ -41,7 +41,7 @@ class Arena:
                 self._session.run(None, {"x": np.zeros(1, np.float32)})
         _on_shared_arena(options)
 
-    def shrink(self, budget: int) -> int:
+    def shrink(self, budget: int, evacuate: Callable[[], None] = lambda: None) -> int:
         """Frees only once the process has grown by more than the budget, since freed pages must be faulted in again."""
         floor = self.floor
         if budget and floor is None:
@@ -51,6 +51,7 @@ class Arena:
             self.floor = min(floor, before)  # What others free must not hide our growth.
             return 0
         self.floor = None
+        evacuate()
         if self._session is not None:
             release_arena(self._session, "cpu:0")
         if trim := _malloc_trim():

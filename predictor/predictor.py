@@ -174,7 +174,7 @@ class ONNXRuntimePredictor:
 
     def try_shrink_memory(self, budget_mb: float | None = None) -> int:
         """Returns working memory to the operating system if there is more than the budget; says how many bytes."""
-        return self.engine.shrink(None if budget_mb is None else int(budget_mb * 2**20))
+        return self.engine.shrink(None if budget_mb is None else int(budget_mb * 2**20), self._state.evacuate)
 
     def clear_intermediate_tensor(self) -> None:
         """Intermediate tensors never outlive their run."""

@@ -15,14 +15,14 @@ import numpy as np
 import onnxruntime as ort
 
 from converters import runtime
-from converters.converted import ROWS_KEY, ConvertedModel
+from converters.converted import ROWS_KEY, SMALL_BYTES, ConvertedModel
 from converters.report import ConversionReport
 from predictor.cancellation import Cancellation
 from predictor.errors import RunError
 from predictor.memory import arena, leak, resident_bytes
 from predictor.settings import LOG_LEVELS, OPTIMIZATION_LEVELS, Settings
 from predictor.specs import ModelMetadata, session_specs
-from predictor.splitting import MAX_WEIGHT_BYTES, BatchSplitter
+from predictor.splitting import BatchSplitter
 
 # Between operators a worker spins rather than sleeps, but only briefly: idle sessions must not hold cores.
 _SPIN_MICROSECONDS = 200
@@ -55,8 +55,9 @@ def open_model(model: Model, settings: Settings) -> ort.InferenceSession:
 
 
 def _splitter_for(model: Model, settings: Settings, session: ort.InferenceSession) -> BatchSplitter | None:
+    """Only for small models: large layers share out well, and a second session would copy their weights."""
     threads = settings.intra_op_threads
-    if not isinstance(model, ConvertedModel) or len(model.weights) > MAX_WEIGHT_BYTES or threads == 1:
+    if not isinstance(model, ConvertedModel) or len(model.weights) > SMALL_BYTES or threads == 1:
         return None
     if settings.profile_prefix is not None or session.get_modelmeta().custom_metadata_map.get(ROWS_KEY) != "true":
         return None
@@ -115,8 +116,8 @@ class OrtEngine:
             observe(feeds)
         return outputs
 
-    def shrink(self, budget: int | None) -> int:
-        return arena.shrink(self._settings.memory_budget if budget is None else budget)
+    def shrink(self, budget: int | None, evacuate: Callable[[], None]) -> int:
+        return arena.shrink(self._settings.memory_budget if budget is None else budget, evacuate)
 
     def end_profiling(self) -> str:
         return self.session.end_profiling()

@@ -61,7 +61,7 @@ class Settings:
     optimization_level: str = "all"
     log_level: str = "fatal"
     profile_prefix: str | None = None
-    memory_budget: int = 64 * 2**20
+    memory_budget: int = 128 * 2**20
     gpu: GpuSettings = field(default_factory=GpuSettings)
     tensorrt: TensorRtSettings = field(default_factory=TensorRtSettings)
     # The calls that mean something only to Paddle's Config, and the names of those that must be honoured.

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-MAX_WEIGHT_BYTES = 16 * 2**20  # A second session holds a second copy, and large layers share out well anyway.
 _MIN_INPUT_BYTES = 2**18  # Less is done before another thread has woken.
 _RUNS_BEFORE = 2  # A short-lived process should not pay for the second session.
 
@@ -38,11 +37,13 @@ class BatchSplitter:
         if not rows or not self._busy.acquire(blocking=False):  # With runs in other threads, the cores are taken.
             return whole(names, feeds, options)
         try:
-            self._suitable_runs += 1
-            if self._suitable_runs > _RUNS_BEFORE:
+            if self._suitable_runs >= _RUNS_BEFORE:
                 with contextlib.suppress(Exception):  # The whole batch then gives its own answer, or its own error.
                     return self._split(names, feeds, options, rows)
-            return whole(names, feeds, options)
+            outputs = whole(names, feeds, options)
+            # Joining the parts' results is a copy, which large ones do not repay.
+            self._suitable_runs += sum(x.nbytes for x in outputs) <= sum(x.nbytes for x in feeds.values()) / 2
+            return outputs
         finally:
             self._busy.release()
 
@@ -61,7 +62,9 @@ class BatchSplitter:
             for _ in range(self._threads - 1):
                 threading.Thread(target=_serve, args=(self._jobs,), name="paddle-ort batch", daemon=True).start()
         run, bounds = self._session._sess.run, [rows * k // self._threads for k in range(self._threads + 1)]
-        first, *others = ({name: x[start:end] for name, x in feeds.items()} for start, end in itertools.pairwise(bounds))
+        first, *others = (
+            {name: x[start:end] for name, x in feeds.items()} for start, end in itertools.pairwise(bounds)
+        )
         replies: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in others]
         for part, reply in zip(others, replies):
             self._jobs.put((reply, run, names, part, options))

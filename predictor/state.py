@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import collections
+import sys
 import threading
 import weakref
 from collections.abc import Collection
 from typing import Any
+
+import numpy as np
 
 from predictor.cancellation import Cancellation
 from predictor.errors import InputError, RunError
@@ -125,6 +128,13 @@ class State:
         if slot.outputs is None and len(others) > 1:
             raise RunError("Several threads have results, and this one ran nothing. Read them in the thread that fed.")
         return next(iter(others.values()), None) if slot.outputs is None else None
+
+    def evacuate(self) -> None:
+        """Copies out the results that nobody else holds: however small, each pins a whole region of the arena."""
+        for outputs in (slot.outputs for slot in self.slots() if slot.outputs):
+            for index in range(len(outputs)):
+                if sys.getrefcount(outputs[index]) <= 2 and isinstance(outputs[index], np.ndarray):
+                    outputs[index] = outputs[index].copy()
 
     def _waiting_feed(self, slot: Slot, required: Collection[str]) -> tuple[Slot, dict[str, Any]]:
         fed = [(other, feeds) for other in self.slots() if (feeds := other.feeds.copy())]

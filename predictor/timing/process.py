@@ -10,7 +10,6 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -56,7 +55,8 @@ def paddle_settings(source: PaddleSource) -> list[Contender]:
 class EngineProcess:
     """Suspended between commands, since idle thread pools spin and would slow whichever engine is being timed."""
 
-    def __init__(self, contender: Contender, threads: int, inputs: Sequence[Path]) -> None:
+    def __init__(self, contender: Contender, threads: int, inputs: Path) -> None:
+        """`inputs` is a pickle of our own making, with a list of feeds."""
         env = os.environ | {"OMP_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"}
         started = time.perf_counter()
         self._process = psutil.Popen(
@@ -69,7 +69,7 @@ class EngineProcess:
         )
         try:
             details = (contender.script, contender.function, contender.model, threads, contender.options)
-            self.imports_paddle: bool = self.call("load", *details, list(map(str, inputs)))
+            self.imports_paddle: bool = self.call("load", *details, str(inputs))
         except BaseException:
             self.close()
             raise

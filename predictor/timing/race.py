@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import compileall
 import contextlib
+import pickle
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -15,7 +16,6 @@ import converters
 import predictor
 from converters.options import Feeds
 from converters.verification.compare import compare
-from predictor.arrays import save_arrays
 from predictor.timing.process import Contender, EngineFailed, EngineProcess
 
 REFERENCE = "Paddle, no passes"
@@ -60,10 +60,8 @@ def race(
         compileall.compile_dir(package.__path__[0], quiet=2)
     results = {contender.name: Result(contender.name) for contender in contenders}
     with tempfile.TemporaryDirectory() as folder:
-        paths = [Path(folder, f"{index}.npz") for index in range(len(inputs))]
-        for path, feeds in zip(paths, inputs):
-            save_arrays(path, feeds)
-        with _started(contenders, results, threads, paths, progress) as engines:
+        (path := Path(folder, "inputs")).write_bytes(pickle.dumps(inputs))
+        with _started(contenders, results, threads, path, progress) as engines:
             for name, engine in engines.items():
                 result = results[name]
                 result.startup_s, result.startup_mb = engine.startup_seconds, engine.startup_bytes / 2**20
@@ -76,7 +74,7 @@ def race(
                 results[name].peak_mb = engines[name].peak_bytes() / 2**20
         working = [item for item in contenders if workers and not results[item.name].failure]
         cloned = {name: Result(name) for name in results}  # Clones that fail do not undo the latency.
-        with _started(working, cloned, 1, paths, progress) as engines:
+        with _started(working, cloned, 1, path, progress) as engines:
             for count in workers:
                 progress(f"timing {count} workers")
                 for name, rates in _take_turns(engines, cloned, "throughput", count, seconds / _TURNS).items():
@@ -97,7 +95,7 @@ def _started(
     contenders: Sequence[Contender],
     results: dict[str, Result],
     threads: int,
-    inputs: list[Path],
+    inputs: Path,
     progress: Callable[[str], None],
 ) -> Iterator[dict[str, EngineProcess]]:
     with contextlib.ExitStack() as stack:

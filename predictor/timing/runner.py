@@ -64,13 +64,11 @@ def paddle(model: str, threads: int, params: str, onednn: bool, passes: bool = T
 
 
 class Commands:
-    def load(
-        self, script: str, function: str, model: str, threads: int, options: dict[str, Any], inputs: list[str]
-    ) -> bool:
+    def load(self, script: str, function: str, model: str, threads: int, options: dict[str, Any], inputs: str) -> bool:
         make = runpy.run_path(script)[function] if script else globals()[function]
         self._engine = make(model, threads, **options)
         self._clones: list[Any] = []
-        self._feeds = [dict(np.load(path)) for path in inputs]
+        self._feeds = pickle.loads(Path(inputs).read_bytes())
         self._engine.run(self._feeds[0])
         return "paddle" in sys.modules
 

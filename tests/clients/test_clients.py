@@ -63,7 +63,12 @@ def arguments(tmp_path_factory):
     decode = {"DecodeImage": {"channel_first": False, "img_mode": "BGR"}}
     normalize = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "order": "hwc", "scale": "1./255."}
     steps = {
-        "det": [decode, {"DetResizeForTest": {"resize_long": 960}}, {"NormalizeImage": normalize}, {"ToCHWImage": None}],
+        "det": [
+            decode,
+            {"DetResizeForTest": {"resize_long": 960}},
+            {"NormalizeImage": normalize},
+            {"ToCHWImage": None},
+        ],
         "rec": [decode, {"RecResizeImg": {"image_shape": [3, 48, 320]}}],
     }
     after = {

@@ -98,7 +98,9 @@ with c.reporting_progress(lambda stage: print("converted") if stage == "starting
     children = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment()) for _ in range(8)]
     lines = [line for child in children for line in child.communicate()[0].split()]
     assert lines.count("converted") == 1
-    assert [float(line) for line in lines if line != "converted"] == [pytest.approx(dense_answer(np.ones(4)).sum(), 1e-4)] * 8
+    assert [float(line) for line in lines if line != "converted"] == [
+        pytest.approx(dense_answer(np.ones(4)).sum(), 1e-4)
+    ] * 8
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")

@@ -95,7 +95,9 @@ def test_several_candidates_are_listed(dense, tmp_path):
         AnalysisConfig(tmp_path)
 
 
-@pytest.mark.parametrize(("name", "cure"), [("a.txt", "needs a program"), ("m.tar", "Unpack"), ("m.pdparams", "jit.save")])
+@pytest.mark.parametrize(
+    ("name", "cure"), [("a.txt", "needs a program"), ("m.tar", "Unpack"), ("m.pdparams", "jit.save")]
+)
 def test_a_folder_without_a_model(tmp_path, name, cure):
     (tmp_path / name).touch()
     with pytest.raises(ModelNotFoundError, match=cure):

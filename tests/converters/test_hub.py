@@ -49,7 +49,8 @@ def test_only_the_model_is_fetched(hub, address, files):
 
 
 @pytest.mark.parametrize(
-    ("address", "cause"), [("hf://org", "not a hub address"), ("hf://a/b/../c", "not a hub"), ("hf://a/b", "Cannot download")]
+    ("address", "cause"),
+    [("hf://org", "not a hub address"), ("hf://a/b/../c", "not a hub"), ("hf://a/b", "Cannot download")],
 )
 def test_bad_addresses(hub, address, cause):
     with pytest.raises(ModelError, match=cause):

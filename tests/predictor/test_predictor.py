@@ -53,7 +53,11 @@ def test_metadata_of_an_onnx_model():
     proto.metadata_props.add(key="character", value="甲\n乙")
     model = load(proto.SerializeToString())
     metadata = model.get_model_metadata()
-    assert (metadata.producer_name, metadata.version, metadata.custom_metadata_map) == ("me", 7, {"character": "甲\n乙"})
+    assert (metadata.producer_name, metadata.version, metadata.custom_metadata_map) == (
+        "me",
+        7,
+        {"character": "甲\n乙"},
+    )
     assert model.outputs[0].shape == ("batch",)
 
 
