@@ -142,6 +142,7 @@ def entries() -> list[Entry]:
 def clear() -> int:
     """Returns the bytes freed. Only files of ours go, whatever else the folder holds."""
     files = [item for pattern in ("*.entry", "*.partial") for item in _files(cache_root() / "models", pattern)]
+    files += _files(cache_root() / "tensorrt", "*/Tensorrt*")
     for path, _ in files:
         path.unlink(missing_ok=True)
     return sum(status.st_size for _, status in files)

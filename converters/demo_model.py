@@ -16,7 +16,7 @@ def export_job(channel: Channel, folder: Path) -> None:
 
 
 def export_classifier(network: paddle.nn.Layer, folder: Path) -> None:
-    """Saves an untrained image model, for any batch and image size."""
+    """Saves an untrained image model, for any batch size."""
     # With its norms' statistics left at 0 and 1, the signal dies out or explodes, and proves nothing.
     for layer in network.sublayers():
         if isinstance(layer, paddle.nn.BatchNorm | paddle.nn.BatchNorm2D):
@@ -24,5 +24,5 @@ def export_classifier(network: paddle.nn.Layer, folder: Path) -> None:
     with paddle.no_grad():
         network(paddle.uniform([2, 3, 224, 224]))
     network.eval()
-    image = paddle.static.InputSpec([None, 3, None, None], "float32", "image")
+    image = paddle.static.InputSpec([None, 3, 224, 224], "float32", "image")
     paddle.jit.save(paddle.jit.to_static(network, input_spec=[image], full_graph=True), str(folder / "inference"))

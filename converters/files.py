@@ -65,6 +65,9 @@ class OnnxSource:
     def name(self) -> str:
         return "the ONNX buffer" if isinstance(self.model, bytes) else str(self.model)
 
+    def digest(self) -> str:
+        return (hashlib.sha256(self.model).digest() if isinstance(self.model, bytes) else file_digest(self.model)).hex()
+
 
 Source = PaddleSource | OnnxSource
 

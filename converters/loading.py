@@ -9,6 +9,7 @@ import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import paddle
@@ -34,7 +35,7 @@ class PaddleModel:
     def is_legacy(self) -> bool:
         return not isinstance(self.saved, dict)
 
-    def signature(self) -> dict[str, list[list[object]]]:
+    def signature(self) -> dict[str, list[list[Any]]]:
         """[name, dtype, shape] for each input and output, as declared. Needs no translation."""
         if isinstance(self.saved, dict):
             program = parse_program(self.saved)
@@ -79,12 +80,12 @@ def open_model(source: PaddleSource) -> Iterator[PaddleModel]:
         yield PaddleModel(folder / name, params_path, read_weights(view, expected, source.params_name), saved)
 
 
-def signature_job(channel: object, source: PaddleSource) -> dict[str, list[list[object]]]:
+def signature_job(channel: object, source: PaddleSource) -> dict[str, list[list[Any]]]:
     with open_model(source) as model:
         return model.signature()
 
 
-def _described(name: str, kind: Type) -> list[object]:
+def _described(name: str, kind: Type) -> list[Any]:
     if not isinstance(kind, TensorType):
         raise ModelError(f"{name} is not a dense tensor, and a predictor has no way to pass it.")
     return [name, kind.dtype.name, list(kind.shape)]

@@ -34,6 +34,9 @@ class CustomNode:
 class ConversionOptions:
     target: Target = "portable"
     rewrite: bool = True
+    half: bool = False
+    half_io: bool = False
+    float32_ops: tuple[str, ...] = ()  # Paddle operators that `half` leaves alone.
     verify: bool = True
     samples: list[Feeds] = field(default_factory=list)
     # By operator name. None hands an operator to paddle2onnx even though we have a lowering for it.

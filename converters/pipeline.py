@@ -22,18 +22,20 @@ from converters.errors import ChildDiedError
 from converters.files import PaddleSource
 from converters.loading import PaddleModel, open_model
 from converters.nodes import placeholder
-from converters.options import ConversionOptions
+from converters.options import ConversionOptions, Feeds
 from converters.packing import pack
 from converters.program import Json, Op, Program, TensorType, Value, parse_program
 from converters.repairs import repair
 from converters.report import Blocker, ConversionReport, Verification
-from converters.rewrites import rewrite
+from converters.rewrites import half, rewrite
 from converters.rewrites.blocked.machine import block_size
 from converters.rows import keeps_rows_apart
 from converters.stock import PROGRAM_VERSION
 from converters.verification.engines import OrtRunner, Reference
 from converters.verification.verifier import Verifier
 from converters.worker.channel import Channel, Unpickler
+
+_HALF_TOLERANCE = 0.1  # Of a value, or a tenth of that of its tensor's largest.
 
 
 def warm_up() -> None:
@@ -54,6 +56,8 @@ def convert_source(
 ) -> ConvertedModel:
     progress("reading the model")
     with open_model(source) as model:
+        for sample in options.samples:
+            _check_sample(sample, model)
         try:
             document = model.document()
         except (ChildDiedError, RuntimeError, ValueError) as error:
@@ -93,6 +97,8 @@ class _Conversion:
         try:
             converted = self._build(rewritten)
             runner = OrtRunner(converted, self._options.ort_libraries)
+            if self._options.half:  # A CPU would run float16 nodes in float32, and see none of their rounding.
+                runner = OrtRunner(self._build(rewritten, emulate=True), self._options.ort_libraries)
         except Blocked:
             raise
         except Exception as error:
@@ -104,21 +110,42 @@ class _Conversion:
         self._progress("comparing with Paddle")
 
         def probe_graph(taps: Sequence[Value], forced: Sequence[Value], plain: bool) -> OrtRunner:
-            return OrtRunner(self._build(rewritten and not plain, taps, forced), self._options.ort_libraries)
+            return OrtRunner(
+                self._build(rewritten and not plain, taps, forced, emulate=True), self._options.ort_libraries
+            )
 
-        verifier = Verifier(self._program, Reference(self._model, self._document), runner, probe_graph)
+        verifier = Verifier(
+            self._program,
+            Reference(self._model, self._document),
+            runner,
+            probe_graph,
+            _HALF_TOLERANCE if self._options.half else 0.0,
+        )
         converted.report.verification = verifier.verify(self._options.samples)
         return converted if converted.report else ConvertedModel(converted.report)
 
-    def _build(self, rewritten: bool, taps: Sequence[Value] = (), forced: Sequence[Value] = ()) -> ConvertedModel:
+    def _build(
+        self, rewritten: bool, taps: Sequence[Value] = (), forced: Sequence[Value] = (), emulate: bool = False
+    ) -> ConvertedModel:
         options = self._options
         graph = self._assembler.build(taps, forced)
         graphs.prune(graph)
         rows = {ROWS_KEY: json.dumps(not taps and keeps_rows_apart(graph))}
         counts = rewrite(graph, options.target, options.skipped_steps) if rewritten else {}
+        if options.half:
+            half.to_half(graph, options.float32_ops, emulate)
+        if options.half_io and not emulate:
+            half.with_half_edges(graph)
         model = graphs.finish(graph)
         model.metadata_props.update(_metadata(self._program, graph) | rows)
         return ConvertedModel(ConversionReport(rewrites=counts), *pack(model))
+
+
+def _check_sample(sample: Feeds, model: PaddleModel) -> None:
+    expected = {name: (dtype, len(shape)) for name, dtype, shape in model.signature()["inputs"]}
+    given = {name: (array.dtype.name, array.ndim) for name, array in sample.items()}
+    if given != expected:
+        raise ValueError(f"A sample needs these inputs, with (dtype, rank): {expected}. It has {given}.")
 
 
 def _metadata(program: Program, graph: ir.Graph) -> dict[str, str]:

@@ -10,8 +10,10 @@ Any operator not known to preserve this ends the proof.
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
+import onnx
 import onnx_ir as ir
 
 from converters import graphs, nodes
@@ -260,3 +262,16 @@ _RULES: dict[str, Callable[[Node, list[Fact]], Fact | list[Fact]]] = {
     "Unsqueeze": _unsqueeze, "Concat": _concat, "Gather": _gather, "MatMul": _matmul, "Gemm": _gemm,
     "Reshape": _reshape, "Resize": _resize, "Pad": _pad, "Shape": _shape,
 }  # fmt: skip
+
+
+def onnx_keeps_rows_apart(model: Path | bytes) -> bool:
+    proto = onnx.load_from_string(model) if isinstance(model, bytes) else onnx.load(model, load_external_data=False)
+    graph = ir.from_proto(onnx.shape_inference.infer_shapes(proto, data_prop=True)).graph
+    for raw in graph:
+        if raw.op_type == "Constant":
+            raw.outputs[0].const_value = ir.convenience.get_const_tensor(raw.outputs[0])
+    for value in graph.initializers.values():
+        if isinstance(value.const_value, ir.ExternalTensor):  # Only their shapes matter, and those are known.
+            value.const_value = None
+    # An input with a default may be given by one request and not by the next.
+    return not any(value.is_initializer() for value in graph.inputs) and keeps_rows_apart(graph)

@@ -27,7 +27,7 @@ def quiet_options(libraries: Sequence[Path] = (), threads: int = 1) -> ort.Sessi
 
 
 def open_session(
-    graph: Buffer | Path, weights: Buffer, options: ort.SessionOptions, providers: Sequence[Any] = (CPU,)
+    graph: Buffer | Path, weights: Buffer, options: ort.SessionOptions, providers: Sequence[Any] | None = (CPU,)
 ) -> ort.InferenceSession:
     is_mapped = isinstance(weights, memoryview) and isinstance(weights.obj, mmap.mmap)
     if weights and not is_mapped and np.frombuffer(weights, np.uint8).ctypes.data % ALIGNMENT == 0:
@@ -76,10 +76,6 @@ def to_array(value: ort.OrtValue) -> np.ndarray:
 
     host = value if value.device_name() == "cpu" else _copied_to_host(value)
     return np.asarray(_Bits(host)).view(ml_dtypes.bfloat16)
-
-
-def on_host(value: np.ndarray | ort.OrtValue) -> np.ndarray:
-    return to_array(value) if isinstance(value, ort.OrtValue) else value
 
 
 def _copied_to_host(value: ort.OrtValue) -> ort.OrtValue:

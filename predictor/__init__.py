@@ -17,7 +17,15 @@ from predictor.compat.paddle_types import XpuConfig
 from predictor.compat.startup.paddle_ort_hook import install as patch_paddle
 from predictor.config import AnalysisConfig
 from predictor.enums import DataType, PlaceType, PrecisionType
-from predictor.errors import DeviceError, FallbackWarning, InputError, RunCancelledError, RunError, RunTimeoutError
+from predictor.errors import (
+    DeviceError,
+    FallbackWarning,
+    InputError,
+    OutOfMemoryError,
+    RunCancelledError,
+    RunError,
+    RunTimeoutError,
+)
 from predictor.pool import PredictorPool
 from predictor.predictor import ONNXRuntimePredictor, create_predictor
 from predictor.specs import ModelMetadata, TensorSpec
@@ -27,6 +35,15 @@ __version__ = "0.1.0"
 
 Config = AnalysisConfig
 Predictor = ONNXRuntimePredictor
+
+
+def __getattr__(name: str) -> object:
+    if name == "tune":  # On first use, since it needs onnx.
+        from predictor.tuning.search import tune
+
+        return tune
+    raise AttributeError(f"module 'predictor' has no attribute {name!r}")
+
 
 __all__ = [
     "AnalysisConfig",
@@ -43,6 +60,7 @@ __all__ = [
     "ModelMetadata",
     "ModelNotFoundError",
     "ONNXRuntimePredictor",
+    "OutOfMemoryError",
     "PlaceType",
     "PrecisionType",
     "Predictor",

@@ -6,7 +6,7 @@ import copy
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -19,6 +19,9 @@ from predictor.compat.config_table import PaddleConfigMethods
 from predictor.enums import PrecisionType
 from predictor.gpu.config import GpuConfigMethods
 from predictor.settings import LOG_LEVELS, OPTIMIZATION_LEVELS, Settings
+
+if TYPE_CHECKING:
+    from predictor.tuning.plan import Plan
 
 Bytes = bytes | bytearray | memoryview
 
@@ -195,6 +198,34 @@ class AnalysisConfig(GpuConfigMethods, PaddleConfigMethods):
         if not megabytes >= 0:
             raise ValueError(f"The memory budget must be 0 or more megabytes, not {megabytes}.")
         self.settings.memory_budget = int(megabytes * 2**20)
+
+    def enable_openvino_engine(self, inference_precision: PrecisionType = PrecisionType.Float32) -> None:
+        """Run on ONNX Runtime's OpenVINO provider."""
+        names = {PrecisionType.Float32: "fp32", PrecisionType.Bfloat16: "bf16"}
+        if int(inference_precision) not in names:
+            raise ValueError("OpenVINO runs in Float32 or Bfloat16 here. For int8, use `paddle-ort tune`.")
+        self.settings.openvino = names[PrecisionType(int(inference_precision))]
+
+    def openvino_engine_enabled(self) -> bool:
+        return self.settings.openvino is not None
+
+    def set_tuning_plan(self, plan: Plan | PathLike) -> None:
+        """Use the provider, precision and threads that `tune` chose for this model. Later calls can change them."""
+        from predictor.tuning.plan import Plan
+
+        settings = self.settings
+        settings.plan = plan = plan if isinstance(plan, Plan) else Plan.load(plan)
+        settings.threads = plan.threads
+        settings.openvino = plan.precision if plan.provider == "openvino" else None
+        settings.gpu.enabled, settings.tensorrt.enabled = (
+            plan.provider in ("cuda", "tensorrt"),
+            plan.provider == "tensorrt",
+        )
+        settings.gpu.half, settings.gpu.conv_search = (
+            plan.precision == "fp16" and plan.provider == "cuda",
+            plan.conv_search,
+        )
+        settings.tensorrt.precision = PrecisionType.Half if plan.precision == "fp16" else PrecisionType.Float32
 
     def summary(self) -> str:
         """What really runs. Finding that out converts the model, unless the cache has it."""

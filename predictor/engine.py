@@ -6,12 +6,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from converters.report import ConversionReport
+from predictor.binding import Device
 from predictor.cancellation import Cancellation
 from predictor.specs import ModelMetadata, TensorSpec
 
 
 class Engine(Protocol):
     backend: str
+    device: Device
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     metadata: ModelMetadata

@@ -19,6 +19,10 @@ class RunTimeoutError(RunError, TimeoutError):
     """The run passed its time limit."""
 
 
+class OutOfMemoryError(RunError):
+    """The device has no room for the run."""
+
+
 class DeviceError(RuntimeError):
     """The device that was asked for cannot be used."""
 

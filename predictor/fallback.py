@@ -12,6 +12,7 @@ from converters.errors import ChildDiedError
 from converters.files import PaddleSource
 from converters.report import ConversionReport
 from converters.worker.client import Worker
+from predictor.binding import Device
 from predictor.cancellation import Cancellation
 from predictor.errors import RunError
 from predictor.memory import resident_bytes
@@ -25,6 +26,7 @@ class PaddleEngine:
     """Runs take turns, since Paddle mixes up concurrent ones. A child that dies is replaced at the next run."""
 
     backend = "paddle"
+    device = Device()
 
     def __init__(self, source: PaddleSource, settings: Settings, report: ConversionReport | None) -> None:
         self._source, self._settings, self.report = source, settings, report

@@ -16,9 +16,10 @@ from converters.errors import ConversionError, ModelError
 from converters.files import OnnxSource, PaddleSource, read_head, reject_placeholder
 from converters.options import ConversionOptions
 from converters.report import ConversionReport
+from predictor.binding import on_host
 from predictor.engine import Engine
 from predictor.errors import DeviceError, FallbackWarning, RunError
-from predictor.session import OrtEngine
+from predictor.session import Model, OrtEngine
 from predictor.settings import Settings
 from predictor.specs import TensorSpec, from_signature
 
@@ -26,16 +27,30 @@ from predictor.specs import TensorSpec, from_signature
 def load_engine(settings: Settings) -> Engine:
     source = settings.source
     assert source is not None
+    if settings.gpu.enabled:
+        from predictor.gpu.engine import require_gpu
+
+        require_gpu(settings)
+    elif settings.tensorrt.enabled:
+        raise DeviceError("TensorRT runs on CUDA. Call enable_use_gpu too, or drop enable_tensorrt_engine.")
     if settings.needs_paddle:
         methods = ", ".join(dict.fromkeys(settings.needs_paddle))
         return _on_paddle(source, settings, f"Only Paddle has what the config asks for with {methods}.", None)
+    if settings.converted:
+        return _ort_engine(settings.converted, settings)
+    if settings.plan and settings.plan.model_digest != source.digest():
+        raise ModelError("The tuning plan was made for another model, or other weights. Tune this one.")
+    if settings.plan and settings.plan.graph:
+        source = OnnxSource(settings.plan.graph)
     if isinstance(source, OnnxSource):
+        if settings.conversion_options().half:
+            raise DeviceError("Half precision on CUDA is for Paddle models. Run this ONNX model in Float32.")
         return _from_onnx(source, settings)
     options = settings.conversion_options()
     converted = convert(source, options)
     if not converted.report:
         return _on_paddle(source, settings, str(converted.report), converted.report)
-    engine = OrtEngine(converted, settings)
+    engine = _ort_engine(converted, settings)
     if converted.report.verification.status == "unverified":
         engine.after_run.append(_FirstRunCheck(engine.report, source, options, converted.source_digest))
     return engine
@@ -46,17 +61,25 @@ def declared_inputs(settings: Settings) -> list[TensorSpec]:
     from converters.worker.client import shared_worker
 
     if not isinstance(settings.source, PaddleSource):
-        return load_engine(settings).inputs
+        return load_engine(Settings(settings.source, settings.conversion)).inputs
     options = settings.conversion_options()
     with shared_worker(options.interpreter) as worker:
         signature = worker.exchange(("converters.loading:signature_job", (settings.source,)), options.time_limit)
     return from_signature(signature["inputs"])
 
 
+def _ort_engine(model: Model, settings: Settings) -> OrtEngine:
+    if not settings.gpu.enabled:
+        return OrtEngine(model, settings)
+    from predictor.gpu.engine import GpuEngine
+
+    return GpuEngine(model, settings)
+
+
 def _from_onnx(source: OnnxSource, settings: Settings) -> OrtEngine:
     reject_placeholder(source.name, read_head(source.model) if isinstance(source.model, Path) else source.model)
     try:
-        return OrtEngine(source.model, settings)
+        return _ort_engine(source.model, settings)
     except (DeviceError, ModelError):
         raise
     except Exception as error:
@@ -70,6 +93,8 @@ def _on_paddle(
 
     if isinstance(source, OnnxSource):
         raise ConversionError(f"{reason} Paddle cannot run an ONNX model; remove those calls.")
+    if settings.gpu.enabled:
+        raise ConversionError(f"{reason}\nCUDA was asked for, so it does not fall back to Paddle on the CPU.", report)
     if not settings.fallback:
         raise ConversionError(reason, report)
     try:
@@ -104,7 +129,7 @@ class _FirstRunCheck:
             return
         with self._lock:
             if self._source is not None:
-                self._settle(self._source, {name: runtime.on_host(feed) for name, feed in feeds.items()})
+                self._settle(self._source, {name: on_host(feed) for name, feed in feeds.items()})
         if not self._report:
             raise ConversionError(
                 f"{self._report}\nThe next predictor made for it will use native Paddle.", self._report

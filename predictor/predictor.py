@@ -10,6 +10,7 @@ import numpy as np
 
 from converters.report import ConversionReport
 from predictor import specs, values
+from predictor.binding import DeviceArray, on_host
 from predictor.cancellation import Cancellation
 from predictor.config import AnalysisConfig
 from predictor.engine import Engine
@@ -33,10 +34,11 @@ class ONNXRuntimePredictor:
 
     def _attach(self, engine: Engine, settings: Settings) -> None:
         self._engine: Engine | None = engine
-        self._settings = settings
+        self.settings = settings
         self._state = State()
         self._required = [spec.name for spec in engine.inputs if spec.required]
         self._handles: dict[tuple[str, str], Tensor] = {}
+        self._is_on_device = engine.device.kind != "cpu"
         self.backend = engine.backend
         self.inputs: Sequence[TensorSpec] = tuple(engine.inputs)
         self.outputs: Sequence[TensorSpec] = tuple(engine.outputs)
@@ -136,8 +138,11 @@ class ONNXRuntimePredictor:
         results = self._execute(self._state.slot(), feeds, distinct, timeout, cancellation)
         if wanted and distinct:
             results = [results[distinct.index(index)] for index in wanted]
+        if self._is_on_device and not any(isinstance(feed, DeviceArray) for feed in feeds.values()):
+            results = list(map(on_host, results))
         if any(map(values.is_paddle_tensor, given.values())):
-            return [sys.modules["paddle"].to_tensor(result) for result in results]
+            paddle = sys.modules["paddle"]
+            return [paddle.from_dlpack(x) if isinstance(x, DeviceArray) else paddle.to_tensor(x) for x in results]
         return results
 
     async def run_async(
@@ -169,7 +174,7 @@ class ONNXRuntimePredictor:
     def clone(self) -> ONNXRuntimePredictor:
         """A predictor with tensors of its own, on the same session. It may outlive this one."""
         twin = object.__new__(type(self))
-        twin._attach(self.engine, self._settings)
+        twin._attach(self.engine, self.settings)
         return twin
 
     def try_shrink_memory(self, budget_mb: float | None = None) -> int:
@@ -208,7 +213,7 @@ class ONNXRuntimePredictor:
     def __getstate__(self) -> Settings:
         """A pickle holds the settings; loading it opens the model again."""
         self._state.check_open()
-        return self._settings
+        return self.settings
 
     def __setstate__(self, settings: Settings) -> None:
         self._attach(load_engine(settings), settings)

@@ -17,6 +17,7 @@ import onnxruntime as ort
 from converters import runtime
 from converters.converted import ROWS_KEY, SMALL_BYTES, ConvertedModel
 from converters.report import ConversionReport
+from predictor.binding import Device, DeviceArray, on_host, run_bound
 from predictor.cancellation import Cancellation
 from predictor.errors import RunError
 from predictor.memory import arena, leak, resident_bytes
@@ -49,9 +50,15 @@ def session_options(settings: Settings) -> ort.SessionOptions:
     return options
 
 
-def open_model(model: Model, settings: Settings) -> ort.InferenceSession:
+def open_model(model: Model, settings: Settings, providers: Sequence[Any] = (runtime.CPU,)) -> ort.InferenceSession:
     graph, weights = (model.graph, model.weights) if isinstance(model, ConvertedModel) else (model, b"")
-    return runtime.open_session(graph, weights, session_options(settings))
+    options = session_options(settings)
+    if settings.openvino and not settings.gpu.enabled:
+        from predictor import openvino
+
+        openvino.add_provider(options, settings.intra_op_threads, settings.openvino)
+        return runtime.open_session(graph, weights, options, None)
+    return runtime.open_session(graph, weights, options, providers)
 
 
 def _splitter_for(model: Model, settings: Settings, session: ort.InferenceSession) -> BatchSplitter | None:
@@ -59,13 +66,19 @@ def _splitter_for(model: Model, settings: Settings, session: ort.InferenceSessio
     threads = settings.intra_op_threads
     if not isinstance(model, ConvertedModel) or len(model.weights) > SMALL_BYTES or threads == 1:
         return None
-    if settings.profile_prefix is not None or session.get_modelmeta().custom_metadata_map.get(ROWS_KEY) != "true":
+    if (
+        settings.target != "cpu"
+        or settings.profile_prefix is not None
+        or session.get_modelmeta().custom_metadata_map.get(ROWS_KEY) != "true"
+    ):
         return None
     return BatchSplitter(functools.partial(open_model, model, replace(settings, threads=1)), threads)
 
 
 class OrtEngine:
     backend = "onnxruntime"
+    device = Device()
+    _splitter: BatchSplitter | None = None
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
@@ -99,17 +112,8 @@ class OrtEngine:
     def run(self, feeds: dict[str, Any], wanted: Sequence[int] | None, cancellation: Cancellation) -> list[Any]:
         if arena.floor is None:
             arena.floor = resident_bytes()
-        session = self._session or self.session
         try:
-            if self._is_plain:
-                names = self._names if wanted is None else [self._names[index] for index in wanted]
-                # Straight to the binding: the public wrapper repeats our checks, at a cost that tiny models notice.
-                run, options = session._sess.run, cancellation.options
-                outputs = (
-                    self._splitter.run(run, names, feeds, options) if self._splitter else run(names, feeds, options)
-                )
-            else:
-                outputs = self._run_bound(session, feeds, wanted, cancellation)
+            outputs = self._compute(self._session or self.session, feeds, wanted, cancellation.options)
         except Exception as error:
             raise cancellation.reason or self._explain(error, feeds) from None
         for observe in self.after_run:
@@ -127,33 +131,29 @@ class OrtEngine:
         self._splitter = _splitter_for(self._model, self._settings, session)
         return session
 
-    def _run_bound(
-        self, session: Any, feeds: dict[str, Any], wanted: Sequence[int] | None, cancellation: Cancellation
-    ) -> list[Any]:
-        binding = session.io_binding()
-        values = {name: _as_ort_value(feed) for name, feed in feeds.items()}
-        for name, value in values.items():
-            binding.bind_ortvalue_input(name, value)
-        specs = self.outputs if wanted is None else [self.outputs[index] for index in wanted]
-        for spec in specs:  # Unallocated, so that no run writes over the results of the one before.
-            binding.bind_output(spec.graph_name)
-        session.run_with_iobinding(binding, cancellation.options)
-        arrays = map(runtime.to_array, binding.get_outputs())
-        is_complex = [spec.dtype is not None and spec.dtype.kind == "c" for spec in specs]
-        return [runtime.as_complex(array) if packed else array for array, packed in zip(arrays, is_complex)]
+    def _compute(self, session: Any, feeds: dict[str, Any], wanted: Sequence[int] | None, options: Any) -> list[Any]:
+        names = self._names if wanted is None else [self._names[index] for index in wanted]
+        if self._is_plain:
+            # Straight to the C++ session: the public wrapper repeats our checks, at a cost that tiny models notice.
+            run = session._sess.run
+            return self._splitter.run(run, names, feeds, options) if self._splitter else run(names, feeds, options)
+        arrays = map(on_host, run_bound(session, feeds, names, Device(), options))
+        dtypes = {spec.graph_name: spec.dtype for spec in self.outputs}
+        return [
+            runtime.as_complex(x) if np.issubdtype(dtypes[name], np.complexfloating) else x
+            for name, x in zip(names, arrays)
+        ]
 
     def _explain(self, error: Exception, feeds: dict[str, Any]) -> RunError:
-        given = ", ".join(f"{name} {list(feed.shape)}" for name, feed in feeds.items() if isinstance(feed, np.ndarray))
+        given = ", ".join(f"{name} {list(feed.shape)}" for name, feed in feeds.items() if hasattr(feed, "shape"))
+        if self.device.kind == "cpu" and any(isinstance(feed, DeviceArray) for feed in feeds.values()):
+            return RunError("An input is on a GPU, but the predictor is on the CPU. Use enable_use_gpu, or copy it.")
         return RunError(f"The model failed on inputs {given}: {runtime.summary(error)}")
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
         leak(self._session)
         self._session = None
-
-
-def _as_ort_value(feed: np.ndarray) -> ort.OrtValue:
-    return runtime.to_ort_value(runtime.as_real(feed) if feed.dtype.kind == "c" else feed)
 
 
 _engines: weakref.WeakSet[OrtEngine] = weakref.WeakSet()

@@ -5,12 +5,16 @@ from __future__ import annotations
 import copy
 import os
 from dataclasses import dataclass, field, is_dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from converters.converted import ConvertedModel
 from converters.files import Source
 from converters.options import ConversionOptions, Target
 from predictor.cpus import available_cores, default_threads
 from predictor.enums import PrecisionType
+
+if TYPE_CHECKING:
+    from predictor.tuning.plan import Plan
 
 OPTIMIZATION_LEVELS = {"disable": 0, "basic": 1, "extended": 2, "all": 99}
 LOG_LEVELS = {"verbose": 0, "info": 1, "warning": 2, "error": 3, "fatal": 4}
@@ -53,6 +57,7 @@ class TensorRtSettings:
 @dataclass
 class Settings:
     source: Source | None = None
+    converted: ConvertedModel | None = None  # Made on another machine, to be used in place of the source.
     conversion: ConversionOptions = field(default_factory=ConversionOptions)
     fallback: bool = True
     threads: int = 0  # 0: one for each core.
@@ -62,6 +67,8 @@ class Settings:
     log_level: str = "fatal"
     profile_prefix: str | None = None
     memory_budget: int = 128 * 2**20
+    openvino: str | None = None  # The precision, when OpenVINO is the provider.
+    plan: Plan | None = None
     gpu: GpuSettings = field(default_factory=GpuSettings)
     tensorrt: TensorRtSettings = field(default_factory=TensorRtSettings)
     # The calls that mean something only to Paddle's Config, and the names of those that must be honoured.
@@ -79,20 +86,27 @@ class Settings:
 
     @property
     def precision(self) -> str:
+        if self.plan or self.openvino:
+            return self.plan.precision if self.plan else str(self.openvino)
         if self.gpu.enabled and self.tensorrt.enabled:
             return ("fp32", "int8", "fp16", "bf16")[self.tensorrt.precision]
         return "fp16" if self.gpu.enabled and self.gpu.half else "fp32"
 
     @property
     def target(self) -> Target:
-        return "cpu" if self.optimization_level == "all" else "portable"
+        if self.gpu.enabled:
+            return "portable" if self.tensorrt.enabled else "gpu"
+        return "portable" if self.openvino or self.optimization_level != "all" else "cpu"
 
     def conversion_options(self, target: Target | None = None) -> ConversionOptions:
         interpreter = self.conversion.interpreter or os.environ.get("PADDLE_ORT_PYTHON") or None
-        return replace(self.conversion, target=target or self.target, interpreter=interpreter)
+        options = replace(self.conversion, target=target or self.target, interpreter=interpreter)
+        if options.target == "gpu" and self.gpu.half:
+            return replace(options, half=True, half_io=self.gpu.half_io, float32_ops=tuple(self.gpu.float32_ops))
+        return options
 
 
 def _with_own_fields(item: Any) -> Any:
-    if not is_dataclass(item) or isinstance(item, type):
+    if not is_dataclass(item) or isinstance(item, type | ConvertedModel):
         return copy.copy(item)
     return replace(item, **{name: _with_own_fields(value) for name, value in vars(item).items()})

@@ -88,6 +88,11 @@ def dtype_named(name: str) -> np.dtype:
     return np.dtype(_NUMPY_NAMES.get(name, name))
 
 
+def onnx_dtype(description: str) -> np.dtype:
+    """From the likes of "tensor(float)"."""
+    return dtype_named(description[len("tensor(") : -1])
+
+
 def from_signature(items: Iterable[Sequence[Any]]) -> list[TensorSpec]:
     return [TensorSpec(name, dtype_named(dtype), tuple(shape), graph_name=name) for name, dtype, shape in items]
 
@@ -128,5 +133,5 @@ def _from_node_arg(arg: Any, required: bool = True) -> TensorSpec:
     if not kind.startswith("tensor("):
         return TensorSpec(arg.name, None, None, kind, required, arg.name)
     # ONNX Runtime lists no sizes both for a scalar and for an unknown rank, so it must check those itself.
-    dtype = dtype_named(kind[len("tensor(") : -1])
+    dtype = onnx_dtype(kind)
     return TensorSpec(arg.name, dtype, tuple(arg.shape), "tensor", required, arg.name, open_rank=not arg.shape)

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from predictor import values
+from predictor.binding import on_host
 from predictor.enums import DataType
 from predictor.errors import InputError, RunError
 from predictor.specs import TensorSpec
@@ -41,15 +42,12 @@ class Tensor:
         return DataType[name]
 
     def numpy(self) -> Any:
-        """The value itself, without a copy."""
-        value = self._current()
-        if value is None:
-            raise self._empty()
-        return value
+        """The value itself, without a copy. One on a GPU is copied to the host; DLPack reaches it where it is."""
+        return on_host(self._required())
 
     def copy_to_cpu(self) -> Any:
         """A fresh, writable array."""
-        value = self.numpy()
+        value = self._required()
         return value.copy() if type(value) is np.ndarray else values.copied(value)
 
     def clone(self) -> Tensor:
@@ -91,10 +89,10 @@ class Tensor:
         return np.array(self.numpy(), dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
+        return self._required().__dlpack__(**options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return self.numpy().__dlpack_device__()
+        return self._required().__dlpack_device__()
 
     def __repr__(self) -> str:
         try:
@@ -104,7 +102,13 @@ class Tensor:
         return f"Tensor({self.spec.name!r}, {f'{self.spec}, no value' if value is None else values.summary(value)})"
 
     def _checked(self, data: Any) -> Any:
-        return values.shared(data.numpy() if isinstance(data, Tensor) else data, self.spec)
+        return values.shared(data._required() if isinstance(data, Tensor) else data, self.spec)
+
+    def _required(self) -> Any:
+        value = self._current()
+        if value is None:
+            raise self._empty()
+        return value
 
     def _current(self) -> Any:
         return self._value
@@ -140,10 +144,10 @@ class InputTensor(Tensor):
         reserved = self._state.slot().reserved.get(self.spec.name)
         return super().shape() if reserved is None else list(reserved)
 
-    def numpy(self) -> Any:
+    def _required(self) -> Any:
         if (reserved := self._state.slot().reserved.get(self.spec.name)) is not None:
             super()._reserve(reserved)
-        return super().numpy()
+        return super()._required()
 
     def _current(self) -> Any:
         return self._state.fed(self.spec.name)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from predictor.binding import DLPACK_CUDA, DeviceArray, on_host
 from predictor.errors import InputError
 from predictor.specs import TensorSpec
 
@@ -23,10 +24,14 @@ def shared(data: Any, spec: TensorSpec) -> Any:
         return data
     if isinstance(data, np.ndarray | np.generic) or (spec.dtype.kind == "O" and isinstance(data, list | tuple | str)):
         return spec.accept(np.asarray(data))
-    if is_paddle_tensor(data):
-        data = data.detach()
-        if str(data.dtype).endswith("bfloat16"):  # NumPy cannot import it through DLPack.
-            return spec.accept(data.numpy())
+    data = data.detach() if is_paddle_tensor(data) else data
+    if isinstance(data, DeviceArray) or (hasattr(data, "__dlpack__") and data.__dlpack_device__()[0] == DLPACK_CUDA):
+        array = data if isinstance(data, DeviceArray) else DeviceArray.from_dlpack(data)
+        spec.check_dtype(array.dtype)
+        spec.check_shape(array.shape)
+        return array
+    if is_paddle_tensor(data) and str(data.dtype).endswith("bfloat16"):  # NumPy cannot import it through DLPack.
+        return spec.accept(data.numpy())
     if hasattr(data, "__dlpack__"):
         return spec.accept(np.from_dlpack(data))
     raise TypeError(
@@ -38,11 +43,13 @@ def shared(data: Any, spec: TensorSpec) -> Any:
 def copied(value: Any) -> Any:
     if isinstance(value, list):
         return [copied(item) for item in value]
-    return value.copy() if isinstance(value, np.ndarray | dict) else value
+    return value.copy() if isinstance(value, np.ndarray | dict | DeviceArray) else value
 
 
 def summary(value: Any) -> str:
     """Shape, dtype and statistics."""
+    if isinstance(value, DeviceArray):
+        return f"on {value.value.device_name()}, {summary(on_host(value))}"
     if not isinstance(value, np.ndarray):
         return f"{type(value).__name__} of {len(value)}"
     text = f"shape={list(value.shape)}, dtype={value.dtype}"

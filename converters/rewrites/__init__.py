@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from converters import graphs
 from converters.options import Target
-from converters.rewrites import activations, affine, attention, shapes, upsampling
+from converters.rewrites import activations, affine, attention, cuda, shapes, upsampling
 from converters.rewrites.blocked.layout import keep_blocked
 from converters.rewrites.denormals import zero_denormal_weights
 from converters.rewrites.engine import Rule, apply_rules
@@ -22,10 +22,11 @@ def stages(target: Target) -> list[list[Rule]]:
         affine.RULES,  # A scale between two convolutions is free in the first, and not always in the second.
         [affine.fold_into_next_conv, *(upsampling.RULES if target != "gpu" else [])],
         [zero_denormal_weights],  # After folding, which makes new ones.
+        [cuda.pointwise_conv_as_matmul] if target == "gpu" else [],
         shapes.RULES,
         # These use ONNX Runtime's own operators, or hide a pattern that other runtimes look for.
         [attention.fuse_attention, shapes.merge_transposes] if target != "portable" else [],
-        [attention.linear_as_gemm] if target == "cpu" else [],
+        [attention.linear_as_gemm, activations.softmax_over_planes] if target == "cpu" else [],
     ]
 
 

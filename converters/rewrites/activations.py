@@ -11,6 +11,7 @@ from converters.rewrites.affine import as_affine
 from converters.rewrites.engine import Node, is_float32, maker, near, rule, same
 
 _SIXTH = 1 / 6
+_MANY_CLASSES = 64
 
 
 def _scalar_chain(x: Var) -> tuple[Var, float, float]:
@@ -96,6 +97,16 @@ def merge_residual_gate(g: Builder, node: Node) -> Var | None:
             if same(factor, x) and is_float32(gate) and gate.rank > 2 and set(gate.shape[2:]) == {1}:
                 return x * (gate + np.float32(1))
     return None
+
+
+@rule("Softmax")
+def softmax_over_planes(g: Builder, node: Node) -> Var | None:
+    """For an inner axis ONNX Runtime transposes, and then pays a call for each pixel's few classes."""
+    x, axis = node[0], node.attrs.get("axis", -1)
+    if not is_float32(x) or axis % x.rank == x.rank - 1 or (x.shape[axis] or _MANY_CLASSES) >= _MANY_CLASSES:
+        return None
+    powers = g.Exp(x - g.ReduceMax(x, [axis]))
+    return powers * g.Reciprocal(g.ReduceSum(powers, [axis]))
 
 
 RULES = [recognize_hard_swish, recognize_gelu, merge_residual_gate]

@@ -53,6 +53,7 @@ class Comparison:
     probe_graph: ProbeGraph
     feeds: Feeds
     seconds: int
+    tolerance: float = 0.0
     shaken: bool = False
 
     def __post_init__(self) -> None:
@@ -130,7 +131,7 @@ class Comparison:
                 # Either order of a tie picks the same values.
                 ranked = known[op.operands[0]]
                 ours, theirs = (np.take_along_axis(ranked, index, op.attrs["axis"]) for index in (ours, theirs))
-            difference = compare(ours, theirs, self._tolerance)
+            difference = compare(ours, theirs, max(self._tolerance, self.tolerance))
             if difference.problem and ours.shape == theirs.shape and ours.dtype == theirs.dtype == np.float32:
                 slack = max(slack, _FLOAT32_NOISE if proves_little(theirs) else 0)
                 if np.allclose(ours, theirs, rtol=0, atol=slack, equal_nan=True):

@@ -23,7 +23,10 @@ _MAX_PADDLE_RUNS = 6  # For each series of probes.
 
 
 class Verifier:
-    def __init__(self, program: Program, paddle: Reference, ours: OrtRunner, probe_graph: ProbeGraph) -> None:
+    def __init__(
+        self, program: Program, paddle: Reference, ours: OrtRunner, probe_graph: ProbeGraph, tolerance: float
+    ) -> None:
+        self._tolerance = tolerance
         self._program, self._paddle, self._ours = program, paddle, ours
         self._probe_graph = functools.cache(probe_graph)
         self._cuts = Cuts(program)
@@ -106,4 +109,6 @@ class Verifier:
         return trial
 
     def _comparison(self, feeds: Feeds, shaken: bool) -> Comparison:
-        return Comparison(self._program, self._cuts, self._paddle, self._probe_graph, feeds, self._seconds, shaken)
+        return Comparison(
+            self._program, self._cuts, self._paddle, self._probe_graph, feeds, self._seconds, self._tolerance, shaken
+        )

@@ -9,11 +9,11 @@ import typer
 
 from converters.errors import ConversionError
 from predictor import __version__
-from predictor.cli import bench, cache, demo, execute, models
+from predictor.cli import bench, cache, demo, execute, models, serve, tune
 from predictor.cli.output import complain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (demo.demo, models.check, models.convert, models.run, bench.bench, cache.cache):
+for _command in (demo.demo, models.check, models.convert, models.run, bench.bench, tune.tune, serve.serve, cache.cache):
     app.command()(_command)
 app.command("exec")(execute.execute)
 

@@ -13,9 +13,11 @@ from converters.options import Feeds
 from converters.worker.client import stop_shared_worker
 from predictor import AnalysisConfig, create_predictor
 from predictor.arrays import made_up_inputs, read_inputs
-from predictor.cli.options import AsJson, Model, Threads, config_for, parse_shapes
+from predictor.cli.options import AsJson, Device, Model, PlanFile, Threads, config_for, parse_shapes
 from predictor.cli.output import print_json, print_table, progress, say
 from predictor.cpus import available_cores
+
+_PROFILE_ROWS = 30
 
 
 def bench(
@@ -26,19 +28,35 @@ def bench(
     workers: Annotated[list[int] | None, typer.Option(min=1, help="Clones to time throughput with.")] = None,
     seconds: Annotated[float, typer.Option(min=0.01, help="For each engine and measurement.")] = 2.0,
     paddle: Annotated[bool, typer.Option(help="Time Paddle Inference too.")] = True,
+    profile: Annotated[bool, typer.Option("--profile", help="Show time by operator instead.")] = False,
+    device: Device = "cpu",
+    plan: PlanFile = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure latency, throughput, start-up and memory, beside Paddle."""
-    config = config_for(model)
+    config = config_for(model, device=device, threads=threads, plan=plan)
     config.disable_fallback()
-    config.set_cpu_math_library_num_threads(threads)
     with progress() as show:
         with create_predictor(config) as predictor:  # Also fills the cache, so that start-up is a warm one.
             specs = predictor.inputs
             feeds = read_inputs(inputs, specs) if inputs else made_up_inputs(specs, parse_shapes(shape or (), specs))
             predictor.run(feeds)
+        if profile:
+            return _print_profile(config, feeds, as_json)
         found = measure(config, feeds, workers or sorted({1, available_cores()}), seconds, paddle, show)
     return print_json(found) if as_json else print_measurements(found)
+
+
+def _print_profile(config: AnalysisConfig, feeds: Feeds, as_json: bool) -> None:
+    from predictor.timing.profile import profile
+
+    rows = profile(config, feeds)
+    if as_json:
+        return print_json({"operators": rows})
+    total = sum(row["ms"] for row in rows) or 1
+    lines = [(r["operator"], " ".join(r["kernels"]), f"{r['ms']:.3f}", f"{r['ms'] / total:.1%}") for r in rows]
+    print_table(["operator and layer", "ran as", "ms", "share"], lines[:_PROFILE_ROWS])
+    say(f"{total:.3f} ms in {len(rows)} operators, with the cost of tracing. --json lists them all.")
 
 
 def measure(

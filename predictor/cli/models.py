@@ -12,30 +12,37 @@ import typer
 from converters import conversion
 from converters.converted import SIGNATURE_KEY
 from converters.files import PaddleSource
-from predictor import ConversionError, InputError, TensorSpec, create_predictor, values
-from predictor.arrays import read_inputs, save_arrays
-from predictor.cli.options import AsJson, Model, Samples, Threads, Verbose, config_for, output_path
+from predictor import AnalysisConfig, ConversionError, InputError, TensorSpec, create_predictor, values
+from predictor.arrays import made_up_inputs, read_inputs, save_arrays
+from predictor.cli.options import AsJson, Device, Model, PlanFile, Samples, Threads, Verbose, config_for, output_path
 from predictor.cli.output import print_json, print_table, progress, say
 from predictor.loading import declared_inputs
 
 
-def check(model: Model, samples: Samples = None, verbose: Verbose = False, as_json: AsJson = False) -> None:
+def check(
+    model: Model, samples: Samples = None, device: Device = "cpu", verbose: Verbose = False, as_json: AsJson = False
+) -> None:
     """Show a model's inputs, outputs and metadata, and whether it converts and agrees with Paddle."""
     with progress():
-        config = config_for(model, samples, verbose)
+        config = config_for(model, samples, verbose, device)
         report = config.check_convert_to_onnx()
         predictor = create_predictor(config) if report else None
         inputs = predictor.inputs if predictor else declared_inputs(config.resolved_settings())
+        placed = _placement(config, inputs) if predictor and config.use_gpu() else {}
     outputs = predictor.outputs if predictor else []
     metadata = dict(predictor.get_model_metadata().custom_metadata_map) if predictor else {}
     metadata.pop(SIGNATURE_KEY, None)
     if as_json:
         signature = {"inputs": _described(inputs), "outputs": _described(outputs), "metadata": metadata}
-        print_json({"converts": bool(report), **signature, **report.to_dict()})
+        print_json({"converts": bool(report), **signature, **placed, **report.to_dict()})
     else:
         rows = [("input", spec.name, spec) for spec in inputs] + [("output", spec.name, spec) for spec in outputs]
         print_table(["", "name", "type or value"], [*rows, *(("metadata", *item) for item in metadata.items())])
         say(str(report))
+        for title, nodes in zip(("nodes stay on the CPU", "copies between the CPU and the GPU"), placed.values()):
+            say(f"{len(nodes)} {title}")
+            if nodes:
+                print_table(list(nodes[0]), (list(node.values()) for node in nodes))
     raise typer.Exit(0 if report else 1)
 
 
@@ -76,13 +83,14 @@ def run(
     inputs: Annotated[list[str] | None, typer.Argument(help=".npy files in order, NAME=FILE.npy, or an .npz.")] = None,
     output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz file for the outputs.")] = None,
     threads: Threads = 0,
+    device: Device = "cpu",
+    plan: PlanFile = None,
     fallback: Annotated[bool, typer.Option(help="Use native Paddle if the model does not convert.")] = True,
     verbose: Verbose = False,
     as_json: AsJson = False,
 ) -> None:
     """Run the model on arrays from files."""
-    config = config_for(model, verbose=verbose)
-    config.set_cpu_math_library_num_threads(threads)
+    config = config_for(model, verbose=verbose, device=device, threads=threads, plan=plan)
     config.settings.fallback = fallback
     if output and output.suffix != ".npz":
         raise InputError(f"The outputs are written as an .npz file; name it {output.with_suffix('.npz')}.")
@@ -98,6 +106,14 @@ def run(
     else:
         say("\n".join(f"{name}: {values.summary(value)}" for name, value in results.items()))
         say(f"Wrote {output}" if output else "Add -o FILE.npz or --json for the values.")
+
+
+def _placement(config: AnalysisConfig, inputs: Sequence[TensorSpec]) -> dict[str, list[dict[str, Any]]]:
+    from predictor.gpu.placement import placement
+    from predictor.timing.profile import trace
+
+    samples = config.settings.conversion.samples
+    return placement(trace(config, samples[0] if samples else made_up_inputs(inputs, {}), runs=2))
 
 
 def _described(specs: Sequence[TensorSpec]) -> list[dict[str, Any]]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated
@@ -17,16 +18,33 @@ Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder, pro
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show what Paddle and paddle2onnx print.")]
 Threads = Annotated[int, typer.Option(min=0, help="Threads for each run; 0 is one for each core.")]
+Device = Annotated[str, typer.Option(help="cpu, gpu or gpu:N.")]
+PlanFile = Annotated[Path | None, typer.Option("--plan", help="A plan from `paddle-ort tune`.")]
 Samples = Annotated[
     list[str] | None,
     typer.Option("--samples", metavar="FILE", help="Real inputs (.npz, or .npy for one input). May be repeated."),
 ]
 
 
-def config_for(model: str, samples: Sequence[str] | None = None, verbose: bool = False) -> AnalysisConfig:
+def config_for(
+    model: str,
+    samples: Sequence[str] | None = None,
+    verbose: bool = False,
+    device: str = "cpu",
+    threads: int = 0,
+    plan: Path | None = None,
+) -> AnalysisConfig:
     config = AnalysisConfig()
     config.set_model(model)
     config.enable_verbose_conversion(verbose)
+    if plan:
+        config.set_tuning_plan(plan)
+    if threads:
+        config.set_cpu_math_library_num_threads(threads)
+    if gpu := re.fullmatch(r"(?:gpu|cuda)(?::(\d+))?", device.lower()):
+        config.enable_use_gpu(0, int(gpu[1] or 0))
+    elif device.lower() != "cpu":
+        raise InputError(f"The device must be cpu, gpu or gpu:N, not {device!r}.")
     if samples:
         inputs = declared_inputs(config.resolved_settings())
         config.set_verification_samples([read_inputs([sample], inputs) for sample in samples])

@@ -117,8 +117,6 @@ class PaddleConfigMethods:
     tensorrt_varseqlen_enabled = getter(False)
 
     # Other hardware
-    enable_openvino_engine = paddle_only(lambda self, inference_precision=_FP32: {"openvino_engine_enabled": True})
-    openvino_engine_enabled = getter(False)
     enable_xpu = paddle_only(
         lambda self, l3_size=2**24, l3_locked=False, conv_autotune=False, conv_autotune_file="",
         transformer_encoder_precision="int16", transformer_encoder_adaptive_seqlen=False, enable_multi_stream=False:

@@ -25,7 +25,11 @@ def summarize(config: AnalysisConfig) -> str:
             rows["backend"] = "native Paddle" if settings.fallback and not config.use_gpu() else "none: it is an error"
             rows["because"] = str(report) if report is not None else f"only Paddle has {settings.needs_paddle}"
     engine = "TensorRT" if settings.tensorrt.enabled else "CUDA"
-    rows["device"] = f"gpu:{settings.gpu.device_id} ({engine})" if settings.gpu.enabled else "cpu"
+    rows["device"] = (
+        f"gpu:{settings.gpu.device_id} ({engine})"
+        if settings.gpu.enabled
+        else "cpu" + " (OpenVINO)" * bool(settings.openvino)
+    )
     rows["precision"] = settings.precision
     rows["threads"] = str(settings.intra_op_threads)
     rows["graph optimisation"] = settings.optimization_level

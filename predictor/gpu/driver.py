@@ -5,9 +5,12 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import functools
+import io
 import sys
+import weakref
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
 
 from predictor.errors import DeviceError
@@ -15,6 +18,7 @@ from predictor.errors import DeviceError
 CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
+_PORTABLE = 1  # cudaHostAllocPortable
 
 
 def load_library(linux_name: str, windows_name: str) -> Any:
@@ -69,3 +73,45 @@ def tensorrt_version() -> tuple[int, int, int]:
     except OSError:
         return 0, 0, 0
     return number // 10000, number // 100 % 100, number % 100
+
+
+def load_libraries(tensorrt: bool) -> None:
+    """From NVIDIA's wheels, the system or PyTorch. Raises DeviceError naming what is missing."""
+    major = ort.cuda_version.partition(".")[0]
+    with contextlib.redirect_stdout(io.StringIO()):  # It prints what it cannot find, and goes on.
+        ort.preload_dlls()
+    for name, version in (("cudart", major), ("cublas", major), ("cublasLt", major), ("curand", "10"), ("cudnn", "9")):
+        try:
+            load_library(f"lib{name}.so.{version}", f"{name}64_{version}.dll")
+        except OSError:
+            raise DeviceError(
+                f"The CUDA library {name} {version} is missing. Install paddle-ort's `cuda` extra."
+            ) from None
+    if tensorrt and not any(tensorrt_version()):
+        raise DeviceError("TensorRT 10 for CUDA is missing. Install it with pip, or drop enable_tensorrt_engine.")
+
+
+@functools.cache
+def _runtime() -> Any:
+    major = ort.cuda_version.partition(".")[0]
+    return load_library(f"libcudart.so.{major}", f"cudart64_{major}.dll")
+
+
+def free_bytes(device_id: int) -> int:
+    free, total, current = ctypes.c_size_t(), ctypes.c_size_t(), ctypes.c_int()
+    _runtime().cudaGetDevice(ctypes.byref(current))
+    _runtime().cudaSetDevice(device_id)
+    _runtime().cudaMemGetInfo(ctypes.byref(free), ctypes.byref(total))
+    _runtime().cudaSetDevice(current)
+    return free.value
+
+
+def pinned_bytes(size: int) -> np.ndarray | None:
+    """Page-locked host memory, which the device reads at the bus's full speed. None if there is no more."""
+    address = ctypes.c_void_p()
+    if _runtime().cudaHostAlloc(ctypes.byref(address), ctypes.c_size_t(size), _PORTABLE) or not address.value:
+        _runtime().cudaGetLastError()  # Or the next kernel launch would report it.
+        return None
+    memory = (ctypes.c_uint8 * size).from_address(address.value)
+    weakref.finalize(memory, _runtime().cudaFreeHost, address).atexit = False
+    return np.frombuffer(memory, np.uint8)

@@ -88,24 +88,30 @@ class Commands:
 
     def throughput(self, workers: int, seconds: float) -> float:
         """Runs per second, with a clone on each of `workers` threads."""
-        from concurrent.futures import ThreadPoolExecutor
-
         self._clones += [self._engine.clone() for _ in range(workers - len(self._clones))]
-        barrier = threading.Barrier(workers)
+        return runs_per_second(self._clones[:workers], self._feeds, seconds)
 
-        def work(clone: Any) -> float:
-            try:
-                clone.run(self._feeds[0])
-            finally:
-                barrier.wait()
-            count, start = 0, time.perf_counter()
-            while (elapsed := time.perf_counter() - start) < seconds:
-                clone.run(self._feeds[count % len(self._feeds)])
-                count += 1
-            return count / elapsed
 
-        with ThreadPoolExecutor(workers) as pool:
-            return sum(pool.map(work, self._clones[:workers]))
+def runs_per_second(workers: list[Any], inputs: list[Feeds], seconds: float) -> float:
+    """Each worker has a thread, and makes whole passes over the inputs."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    barrier = threading.Barrier(len(workers))
+
+    def work(worker: Any) -> float:
+        try:
+            worker.run(inputs[0])
+        finally:
+            barrier.wait()
+        count, start = 0, time.perf_counter()
+        while (elapsed := time.perf_counter() - start) < seconds or not count:
+            for feeds in inputs:
+                worker.run(feeds)
+            count += len(inputs)
+        return count / elapsed
+
+    with ThreadPoolExecutor(len(workers)) as pool:
+        return sum(pool.map(work, workers))
 
 
 def main() -> None:

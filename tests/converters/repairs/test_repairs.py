@@ -99,8 +99,8 @@ def declare_copies_as_placeholders(description):
 PROGRAMS = {
     "inline_py_layers": [(with_py_layer, X, {"traced": True}), (paddle.tanh, X, {})],
     "remove_mutation": [(with_write, X, {"traced": True}), (paddle.tanh, X, {})],
-    "correct_result_types": [(lambda x: paddle.diag(x, 2).flatten(), X[0], {}), (paddle.diag_embed, X, {})],
-    "correct_result_types": [(lambda x: x.equal_all(x), X, {}), (lambda x: x.equal(x), X, {})],
+    "correct_result_types sizes": [(lambda x: paddle.diag(x, 2).flatten(), X[0], {}), (paddle.diag_embed, X, {})],
+    "correct_result_types dtype": [(lambda x: x.equal_all(x), X, {}), (lambda x: x.equal(x), X, {})],
     "widen_int16_inputs": [(add, np.int16([30000, -5]), {"legacy": True}), (add, np.int32([3]), {"legacy": True})],
 }
 
@@ -110,7 +110,7 @@ PROGRAMS = {
 def test_program_repair(tmp_path, name, needed):
     function, x, options = PROGRAMS[name][not needed]
     export(tmp_path, function, x, **options)
-    assert fires(name, tmp_path) == needed
+    assert fires(name.split()[0], tmp_path) == needed
     assert_matches_paddle(tmp_path, x)
 
 

@@ -1,0 +1,83 @@
+"""Everything that needs a GPU: its tests, a corpus on the device, and speed against stock ONNX Runtime on CUDA.
+
+python -m benchmarks.gpu [CORPUS.tar.xz ...]
+"""
+
+from __future__ import annotations
+
+import subprocess
+import sys
+import tarfile
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks import models, reporting
+from benchmarks.compare import PEERS
+from converters import conversion, packing
+from converters.files import PaddleSource, find_model
+from converters.options import ConversionOptions
+from converters.verification.compare import compare
+from predictor import AnalysisConfig, create_predictor
+from predictor.gpu import driver
+from predictor.timing import process, race
+
+CASES = [
+    models.Case("PP-OCRv4 det", "det", tuple((1, 3, 32 * (14 + n % 7 * 2), 32 * (30 - n)) for n in range(20))),
+    models.Case("PP-OCRv4 rec", "rec", tuple((1 + n % 6, 3, 48, 120 + 37 * n) for n in range(20))),
+    *models.SEVEN[4:6],
+]
+
+
+def on_gpu(folder: Path) -> AnalysisConfig:
+    config = AnalysisConfig(folder)
+    config.enable_use_gpu(0)
+    return config
+
+
+def problem_with(case: Path) -> str:
+    try:
+        model, samples = create_predictor(on_gpu(case)), np.load(case / "samples.npz")
+        for k in (0, 1):
+            outputs = model.run({name: samples[f"in{k}/{name}"] for name in model.get_input_names()})
+            for index, got in enumerate(outputs):
+                if problem := compare(got, samples[f"out{k}/{index}"]).problem:
+                    return problem
+    except (RuntimeError, ValueError) as error:
+        return str(error)
+    return ""
+
+
+def speed(case: models.Case, scratch: Path) -> list[str]:
+    folder = models.folder_of(case.model)
+    source = find_model(folder)
+    assert isinstance(source, PaddleSource)
+    (plain,) = packing.save(conversion.convert(source, ConversionOptions(rewrite=False)), scratch / "plain.onnx")
+    stock = process.Contender("stock", "OnnxRuntime", str(plain), {"provider": driver.CUDA}, PEERS)
+    field = [process.ours(on_gpu(folder)), stock, process.paddle_settings(source)[-1]]
+    ours, theirs, _ = race.race(field, case.inputs(folder), 2, 4.0)
+    if ours.failure or theirs.failure:
+        return [case.label, "", "", "", ours.failure or theirs.failure]
+    times = [f"{ours.median_ms:.3g}", f"{theirs.median_ms:.3g}", f"{theirs.median_ms / ours.median_ms:.2f}x"]
+    return [case.label, *times, ours.difference or "Paddle's"]
+
+
+def main() -> int:
+    driver.require_device(0)
+    failures = subprocess.run([sys.executable, "-m", "pytest", "-m", "gpu"]).returncode
+    for archive in sys.argv[1:]:
+        with tempfile.TemporaryDirectory() as folder, tarfile.open(archive) as tar:
+            tar.extractall(folder, filter="data")
+            problems = {case.name: problem_with(case) for case in sorted(Path(folder).iterdir())}
+        wrong = [f"{name}: {problem}" for name, problem in problems.items() if problem]
+        print(*wrong, f"{archive}: {len(problems) - len(wrong)} of {len(problems)} right on the device", sep="\n")
+        failures += len(wrong)
+    with tempfile.TemporaryDirectory() as folder:
+        rows = [speed(case, Path(folder)) for case in CASES]
+    print(reporting.markdown(["Model and input", "paddle-ort ms", "stock ms", "Ratio", "Answer"], rows))
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,155 @@
+"""Many machines, through Ray (the `ray` extra). The driver converts once, and workers never import Paddle."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from converters import conversion
+from converters.converted import ConvertedModel
+from converters.errors import ConversionError
+from converters.files import OnnxSource, PaddleSource
+from converters.fingerprint import processor
+from converters.options import Target
+from predictor.config import AnalysisConfig
+from predictor.predictor import ONNXRuntimePredictor
+from predictor.settings import Settings
+
+
+@dataclass(frozen=True)
+class Shipment:
+    """A converted model and its settings, which need no files where they arrive."""
+
+    settings: Settings
+    for_driver: ConvertedModel | None = None  # Laid out for processors like the driver's.
+    driver: str = ""
+
+    def config(self, threads: int = 0) -> AnalysisConfig:
+        config = AnalysisConfig()
+        config.settings = self.settings.copy()
+        config.settings.threads = self.settings.threads or threads
+        if self.for_driver and self.driver == processor():
+            config.settings.converted = self.for_driver
+        return config
+
+
+def ship(config: AnalysisConfig) -> Shipment:
+    """Converts and verifies here. Raises ConversionError rather than leave anything for the workers to settle."""
+    settings = config.resolved_settings()
+    source = settings.source
+    if settings.plan and settings.plan.graph:
+        ONNXRuntimePredictor(config).close()  # Checks that the plan is this model's.
+        source = OnnxSource(settings.plan.graph)
+    bare = replace(settings, plan=None, fallback=False)
+    if not isinstance(source, PaddleSource):
+        assert source is not None
+        return Shipment(replace(bare, source=OnnxSource(_whole_onnx(source))))
+    anywhere = _converted(source, settings, "portable" if settings.target == "cpu" else settings.target)
+    for_driver = _converted(source, settings, "cpu") if settings.target == "cpu" else None
+    return Shipment(replace(bare, source=PaddleSource(b""), converted=anywhere), for_driver, processor())
+
+
+class BatchPredictor:
+    """A callable class for Ray Data's `map_batches`. Each output becomes a column.
+
+    `columns` maps input names to column names where they differ; `keep` lists columns to pass through.
+    """
+
+    def __init__(self, shipment: Any, columns: Mapping[str, str] | None = None, keep: Sequence[str] = ()) -> None:
+        import ray
+
+        shipment = shipment if isinstance(shipment, Shipment) else ray.get(shipment)
+        self._model = ONNXRuntimePredictor(shipment.config(_assigned_cores()))
+        self._columns = {name: (columns or {}).get(name, name) for name in self._model.get_input_names()}
+        self._keep = keep
+
+    def __call__(self, batch: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+        if missing := {*self._columns.values(), *self._keep} - batch.keys():
+            raise ValueError(f"The dataset has no columns {sorted(missing)}; it has {list(batch)}.")
+        rows = len(next(iter(batch.values())))
+        feeds = {name: batch[column] for name, column in self._columns.items()}
+        if any(column.dtype == object and rows and isinstance(column[0], np.ndarray) for column in feeds.values()):
+            # Rows of different shapes arrive as an array of arrays, and cannot share a run.
+            runs = [self._run({name: np.asarray(x[row])[None] for name, x in feeds.items()}, 1) for row in range(rows)]
+            outputs = [np.fromiter((part[0] for part in parts), object, rows) for parts in zip(*runs)]
+        else:
+            outputs = self._run(feeds, rows)
+        return {name: batch[name] for name in self._keep} | dict(zip(self._model.get_output_names(), outputs))
+
+    def _run(self, feeds: dict[str, np.ndarray], rows: int) -> list[np.ndarray]:
+        """Each output with one entry for each row."""
+        if self._keeps_rows_apart:
+            outputs = self._model.run(feeds)
+            if all(output.shape[:1] == (rows,) for output in outputs):
+                return outputs
+        # Such as a detector, whose boxes do not say which image they are from: each row gets its whole result.
+        runs = [self._model.run({name: x[row : row + 1] for name, x in feeds.items()}) for row in range(rows)]
+        return [np.fromiter(parts, object, rows) for parts in zip(*runs)]
+
+    @functools.cached_property
+    def _keeps_rows_apart(self) -> bool:
+        from predictor.batching import is_proved
+
+        return is_proved(self._model)
+
+
+def deployment(models: Mapping[str, AnalysisConfig], token: str = "", **options: Any) -> Any:
+    """A Ray Serve application that speaks the Open Inference Protocol over HTTP. `options` go to `serve.deployment`."""
+    import ray
+    from ray import serve
+
+    shipments = {name: ray.put(ship(config)) for name, config in models.items()}
+    return serve.deployment(_Replica, **{"name": "paddle-ort", "max_ongoing_requests": 16} | options).bind(
+        shipments, token
+    )
+
+
+class _Replica:
+    async def __init__(self, shipments: Mapping[str, Any], token: str) -> None:  # type: ignore[misc]
+        from predictor.serving.http import HttpApp
+        from predictor.serving.protocol import Limits
+        from predictor.serving.service import ModelEntry, Service
+
+        arrived = {name: await reference for name, reference in shipments.items()}
+        entries = [
+            ModelEntry(name, "1", functools.partial(item.config, 1), _assigned_cores())
+            for name, item in arrived.items()
+        ]
+        service = Service(entries, Limits(), token)
+        await service.load()
+        self._app = HttpApp(service)
+
+    async def __call__(self, request: Any) -> Any:
+        from starlette.responses import Response
+
+        scope = request.scope
+        path = "/" + scope["path"].removeprefix(scope.get("root_path", "")).lstrip("/")
+        reply = await self._app.answer(scope["method"], path, dict(scope["headers"]), request.receive)
+        headers = {name.decode(): value.decode() for name, value in reply.headers}
+        return Response(b"".join(reply.parts), reply.status, headers, reply.content_type.decode())
+
+
+def _assigned_cores() -> int:
+    import ray
+
+    return max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
+
+
+def _converted(source: PaddleSource, settings: Settings, target: Target) -> ConvertedModel:
+    model = conversion.convert(source, settings.conversion_options(target))
+    if not model.report or model.report.verification.status == "unverified":
+        cure = "\nGive real inputs with set_verification_samples." if model.report else ""
+        raise ConversionError(f"{model.report}{cure}", model.report)
+    return replace(model, graph=bytes(model.graph), weights=bytes(model.weights))
+
+
+def _whole_onnx(source: OnnxSource) -> bytes:
+    if isinstance(source.model, bytes):
+        return source.model
+    import onnx
+
+    return onnx.load(source.model).SerializeToString()  # With any external data inside.

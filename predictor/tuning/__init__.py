@@ -1,0 +1,1 @@
+"""Finds the fastest way to run a model that is still accurate enough."""

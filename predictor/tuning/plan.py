@@ -1,0 +1,68 @@
+"""The result of tuning, as a file."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import tempfile
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from converters.errors import ModelError
+from converters.files import PathLike
+
+FORMAT = 1
+PROVIDERS = ("cpu", "openvino", "cuda", "tensorrt")
+PRECISIONS = ("fp32", "bf16", "fp16", "int8", "int8-dynamic")
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A JSON file. An int8 plan has its quantised graph beside it, as NAME.onnx, so that no later release must remake it."""
+
+    model_digest: str
+    provider: str
+    precision: str
+    threads: int
+    workers: int = 1
+    conv_search: str = "auto"
+    float_layers: list[str] = field(default_factory=list)
+    measurements: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    graph: bytes = field(default=b"", repr=False)
+
+    def save(self, path: PathLike) -> None:
+        target = Path(path)
+        fields = {name: value for name, value in asdict(self).items() if name != "graph"}
+        fields = {
+            "format": FORMAT,
+            "graph_sha256": (self.graph and hashlib.sha256(self.graph).hexdigest()) or None,
+        } | fields
+        files = {graph_path(target): self.graph, target: json.dumps(fields, indent=1).encode()}
+        with tempfile.TemporaryDirectory(dir=target.parent, prefix=".paddle-ort-") as folder:
+            for file, data in files.items():
+                if data:
+                    Path(folder, file.name).write_bytes(data)
+            for written in sorted(Path(folder).iterdir(), reverse=True):
+                written.replace(target.with_name(written.name))
+
+    @classmethod
+    def load(cls, path: PathLike) -> Plan:
+        try:
+            fields = json.loads(Path(path).read_bytes())
+            if fields.pop("format") > FORMAT:
+                raise ModelError(f"{path} was written by a newer paddle-ort. Upgrade, or tune again.")
+            expected = fields.pop("graph_sha256")
+            plan = cls(**fields, graph=graph_path(Path(path)).read_bytes() if expected else b"")
+            sound = plan.provider in PROVIDERS and plan.precision in PRECISIONS and min(plan.threads, plan.workers) > 0
+        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError, RecursionError):
+            sound = False
+        if not sound:
+            raise ModelError(f"{path} is not a tuning plan. Make one with `paddle-ort tune`.")
+        if expected and hashlib.sha256(plan.graph).hexdigest() != expected:
+            raise ModelError(f"{graph_path(Path(path))} is damaged, or is not this plan's graph. Tune again.")
+        return plan
+
+
+def graph_path(plan: Path) -> Path:
+    return plan.with_name(f"{plan.name}.onnx")

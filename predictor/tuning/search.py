@@ -1,0 +1,187 @@
+"""Measures providers, precisions and thread counts on a user's samples."""
+
+from __future__ import annotations
+
+import statistics
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from converters import conversion, packing
+from converters.errors import ConversionError
+from converters.files import OnnxSource, PaddleSource
+from converters.fingerprint import processor
+from converters.options import Feeds
+from predictor import openvino
+from predictor.config import AnalysisConfig
+from predictor.gpu.driver import tensorrt_version
+from predictor.predictor import ONNXRuntimePredictor
+from predictor.timing.runner import runs_per_second
+from predictor.tuning import metrics
+from predictor.tuning.int8 import Quantizer, from_onnx
+from predictor.tuning.plan import PRECISIONS, Plan
+
+_TURNS = 5
+_FLOAT32_ERROR = 1e-3  # What another provider's rounding may add.
+_CLEAR_GAIN = 0.97  # A candidate replaces the default only by more than the noise of timing.
+_FLOAT_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)
+
+
+@dataclass
+class _Candidate:
+    plan: Plan
+    model: ONNXRuntimePredictor | None = None
+    agreement: float = 0.0
+    error: float = 1.0
+    accurate: bool = False
+    failure: str = ""
+    milliseconds: float = float("inf")
+
+    def row(self) -> dict[str, Any]:
+        chosen = {
+            name: getattr(self.plan, name) for name in ("provider", "precision", "threads", "workers", "conv_search")
+        }
+        found = {name: getattr(self, name) for name in ("agreement", "error", "accurate", "failure")}
+        timing = {"ms": None if self.failure else self.milliseconds, "float_layers": len(self.plan.float_layers)}
+        return chosen | found | timing
+
+
+def tune(
+    config: AnalysisConfig,
+    samples: Sequence[Mapping[str, Any]],
+    *,
+    min_agreement: float | None = None,
+    metric: str | metrics.Metric = "close",
+    precisions: Collection[str] | None = None,
+    throughput: bool = False,
+    seconds: float = 1.0,
+    progress: Callable[[str], None] = lambda _: None,
+) -> Plan:
+    """The fastest plan whose results agree with the float32 model's by `metric`.
+
+    Only float32 is tried unless `min_agreement` or `precisions` asks for more. Every other sample then calibrates, and
+    the rest judge. With `throughput`, the cores are shared between workers for the most runs per second.
+    """
+    if precisions is None:
+        precisions = ["fp32"] if min_agreement is None else PRECISIONS
+    if unknown := {*precisions} - {*PRECISIONS} or (isinstance(metric, str) and {metric} - {*metrics.METRICS}):
+        raise ValueError(f"Unknown: {unknown}. Precisions are {PRECISIONS}; metrics are {tuple(metrics.METRICS)}.")
+    if min_agreement is not None and not 0 <= min_agreement <= 1:
+        raise ValueError(f"The agreement is a share from 0 to 1, such as 0.99, not {min_agreement}.")
+    needed = 2 if any(name.startswith("int8") for name in precisions) else 1
+    if len(samples) < needed:
+        raise ValueError(f"Tuning needs at least {needed} samples: int8 is calibrated on some and judged on others.")
+    judge = metrics.METRICS[metric] if isinstance(metric, str) else metric
+    search = _Search(
+        config, list(map(dict, samples)), needed > 1, judge, 0.99 if min_agreement is None else min_agreement
+    )
+    candidates = []
+    for provider, precision, conv_search in search.options({"fp32", *precisions}):
+        progress(f"trying {precision} on {provider}")
+        candidates += search.attempt(
+            replace(search.default, provider=provider, precision=precision, conv_search=conv_search)
+        )
+    progress("timing")
+    best = search.fastest(candidates, seconds)
+    progress("sharing out the cores")
+    splits = [search.evaluate(plan) for plan in search.splits(best.plan, throughput)]
+    best = search.fastest([replace(best), *splits], seconds)
+    return replace(best.plan, measurements=[candidate.row() for candidate in (*candidates, *splits)])
+
+
+class _Search:
+    def __init__(
+        self, config: AnalysisConfig, samples: list[Feeds], hold_out: bool, metric: metrics.Metric, minimum: float
+    ) -> None:
+        self._config, self._metric, self._minimum = AnalysisConfig(config), metric, minimum
+        self._config.disable_fallback()
+        self._config.settings.plan = None
+        if not config.settings.conversion.samples:
+            self._config.set_verification_samples(samples[:2])
+        self._settings = self._config.resolved_settings()
+        assert self._settings.source is not None
+        self._calibration, self._judging = (samples[::2], samples[1::2]) if hold_out else ([], samples)
+        provider = "cuda" if self._settings.gpu.enabled else "cpu"
+        self.default = Plan(self._settings.source.digest(), provider, "fp32", self._settings.intra_op_threads)
+        reference = self._open(self.default)
+        self._want = list(map(reference.run, self._judging))
+        self._quantizer: Quantizer | None = None
+
+    def options(self, precisions: Collection[str]) -> Iterator[tuple[str, str, str]]:
+        """The default comes first."""
+        offered = {"cpu": ["fp32", "int8", "int8-dynamic"]}
+        if self._settings.gpu.enabled:
+            offered = {name: ["fp32", "fp16"] for name in ("cuda", "tensorrt")[: 1 + any(tensorrt_version())]}
+        elif openvino.is_installed():
+            offered["openvino"] = ["fp32", "int8", *(["bf16"] if "bf16" in processor() else [])]
+        for provider, names in offered.items():
+            for precision in (name for name in names if name in precisions):
+                for conv_search in ["auto", "heuristic", "exhaustive", "default"] if provider == "cuda" else ["auto"]:
+                    yield provider, precision, conv_search
+
+    def attempt(self, plan: Plan) -> list[_Candidate]:
+        """For int8, also with more and more of the most sensitive layers in float32, until it is accurate."""
+        if not plan.precision.startswith("int8"):
+            return [self.evaluate(plan)]
+        quantizer = self._quantizer = self._quantizer or self._calibrate()
+        if not quantizer or not quantizer.layer_names(plan.precision):
+            return []
+
+        def keeping(layers: list[str]) -> _Candidate:
+            graph = quantizer.build(plan.precision, plan.provider, layers)
+            return self.evaluate(replace(plan, float_layers=layers, graph=graph))
+
+        whole = keeping([])
+        if whole.accurate or whole.failure:
+            return [whole]
+        ranked = quantizer.by_sensitivity(plan.precision, plan.provider)
+        for count in sorted({max(1, int(share * len(ranked))) for share in _FLOAT_SHARES}):
+            if (partial := keeping(ranked[:count])).accurate:
+                break
+        return [whole, partial]
+
+    def evaluate(self, plan: Plan) -> _Candidate:
+        try:
+            model = self._open(plan)
+            got = list(map(model.run, self._judging))
+        except (RuntimeError, ValueError) as error:
+            return _Candidate(plan, failure=str(error))
+        agreement, error_size = self._metric(self._want, got), metrics.relative_error(self._want, got)
+        accurate = error_size <= _FLOAT32_ERROR if plan.precision == "fp32" else agreement >= self._minimum
+        return _Candidate(plan, model, agreement, error_size, accurate)
+
+    def splits(self, plan: Plan, throughput: bool) -> list[Plan]:
+        cores = plan.threads
+        counts = [count for count in range(1, cores) if cores % count == 0]
+        return [replace(plan, threads=count, workers=cores // count if throughput else 1) for count in counts]
+
+    def fastest(self, candidates: list[_Candidate], seconds: float) -> _Candidate:
+        """Timed in alternating turns. The first is the one to beat."""
+        working = [(candidate, candidate.model) for candidate in candidates if candidate.model]
+        turns: list[list[float]] = [[] for _ in working]
+        for _ in range(_TURNS):
+            for (candidate, model), rates in zip(working, turns):
+                time.sleep(0.01)  # The last one's threads stop spinning.
+                workers = [model.clone() for _ in range(candidate.plan.workers)]
+                rates.append(runs_per_second(workers, self._judging[:8], seconds / _TURNS))
+        for (candidate, _), rates in zip(working, turns):
+            candidate.milliseconds = 1000 / statistics.median(rates)
+        best = min((candidate for candidate in candidates if candidate.accurate), key=lambda c: c.milliseconds)
+        return best if best.milliseconds < _CLEAR_GAIN * candidates[0].milliseconds else candidates[0]
+
+    def _open(self, plan: Plan) -> ONNXRuntimePredictor:
+        config = AnalysisConfig(self._config)
+        config.set_tuning_plan(plan)
+        return ONNXRuntimePredictor(config)
+
+    def _calibrate(self) -> Quantizer | None:
+        source = self._settings.source
+        if isinstance(source, PaddleSource):
+            converted = conversion.convert(source, self._settings.conversion_options("portable"))
+            if not converted.report:
+                raise ConversionError(str(converted.report), converted.report)
+            return Quantizer(packing.unpack(converted.graph, converted.weights), self._settings, self._calibration)
+        assert isinstance(source, OnnxSource)
+        model = from_onnx(source.model if isinstance(source.model, bytes) else str(source.model))
+        return Quantizer(model, self._settings, self._calibration) if model else None

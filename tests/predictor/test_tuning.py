@@ -1,0 +1,137 @@
+import json
+
+import numpy as np
+import paddle
+import pytest
+
+import predictor
+from converters import conversion, packing
+from converters.files import find_model
+from converters.options import ConversionOptions
+from predictor import AnalysisConfig, ModelError, openvino
+from predictor.batching import is_proved
+from predictor.tuning import metrics, search
+from predictor.tuning.plan import Plan
+from tests.models import load, python
+from tests.oracle import export, floats, weight
+
+IMAGES = [{"x0": floats(1, 3, 16, 16, seed=seed)} for seed in range(8)]
+
+
+def tune(model, samples=IMAGES, **wishes):
+    return predictor.tune(AnalysisConfig(model), samples, seconds=0.02, **wishes)
+
+
+@pytest.fixture
+def preferring(monkeypatch):
+    """Makes one precision the fastest on ONNX Runtime's own provider, since tests are never timed."""
+
+    def prefer(precision):
+        def rate(workers, *_):
+            plan = workers[0].settings.plan
+            return 2 if (plan.provider, plan.precision) == ("cpu", precision) else 1
+
+        monkeypatch.setattr(search, "runs_per_second", rate)
+
+    return prefer
+
+
+def test_reduced_precision_is_tried_only_when_asked_for(convnet):
+    assert {row["precision"] for row in tune(convnet).measurements} == {"fp32"}
+
+
+def test_a_calibrated_plan_is_saved_loaded_and_tied_to_its_model(convnet, dense, tmp_path, preferring):
+    preferring("int8")
+    tune(convnet, min_agreement=0.9).save(tmp_path / "plan.json")
+    want, got = (
+        [m.run(x) for x in IMAGES] for m in (load(convnet), load(convnet, ("set_tuning_plan", tmp_path / "plan.json")))
+    )
+    assert 1e-4 < metrics.relative_error(want, got) < 0.1
+    with pytest.raises(ModelError, match="another model"):
+        load(dense, ("set_tuning_plan", tmp_path / "plan.json"))
+    (tmp_path / "plan.json.onnx").write_bytes(b"other")
+    with pytest.raises(ModelError, match="damaged"):
+        Plan.load(tmp_path / "plan.json")
+
+
+def test_the_budget_is_judged_on_samples_that_calibration_did_not_see(convnet, preferring):
+    preferring("int8")
+    louder = [{"x0": sample["x0"] * (30 if index % 2 else 1)} for index, sample in enumerate(IMAGES)]
+    assert tune(convnet, louder, min_agreement=0.9).precision == "fp32"
+
+
+def test_a_sensitive_layer_stays_in_float32(tmp_path, preferring):
+    def network(x):
+        spiky = x @ weight(floats(8, 8)) * weight(np.float32([1000] + [1] * 7))
+        return paddle.nn.functional.leaky_relu(spiky, 0.5) @ weight(floats(8, 8) * np.float32([0] + [1] * 7)[:, None])
+
+    preferring("int8-dynamic")
+    samples = [{"x0": floats(4, 8, seed=seed)} for seed in range(4)]
+    plan = tune(export(tmp_path, network, floats(4, 8)), samples, min_agreement=0.95, precisions=["int8-dynamic"])
+    assert (plan.precision, len(plan.float_layers)) == ("int8-dynamic", 1)
+    assert is_proved(load(tmp_path))
+    assert not is_proved(load(tmp_path, ("set_tuning_plan", plan)))
+
+
+def test_an_onnx_model(convnet, tmp_path, preferring):
+    preferring("int8")
+    (path,) = packing.save(conversion.convert(find_model(convnet), ConversionOptions()), tmp_path / "m.onnx")
+    assert tune(path, min_agreement=0.9).precision == "int8"
+
+
+@pytest.mark.skipif(not openvino.is_installed(), reason="needs the openvino extra")
+def test_openvino_is_float32_unless_asked(convnet):
+    model = load(convnet, "enable_openvino_engine")
+    assert "OpenVINO" in model.engine.session.get_providers()[0]
+    assert metrics.relative_error([load(convnet).run(IMAGES[0])], [model.run(IMAGES[0])]) < 1e-5
+
+
+def test_a_plan_of_format_1_keeps_opening(dense, tmp_path):
+    stored = {"format": 1, "graph_sha256": None, "model_digest": find_model(dense).digest(), "provider": "cpu"}
+    stored |= {
+        "precision": "fp32",
+        "threads": 1,
+        "workers": 2,
+        "conv_search": "auto",
+        "float_layers": [],
+        "measurements": [],
+    }
+    (path := tmp_path / "plan.json").write_text(json.dumps(stored), "utf-8-sig")
+    assert load(dense, ("set_tuning_plan", path)).settings.threads == 1
+    for text, cause in (
+        (json.dumps(stored | {"format": 2}), "newer"),
+        ("[]", "not a tuning plan"),
+        ("", "not a tuning plan"),
+    ):
+        path.write_text(text)
+        with pytest.raises(ModelError, match=cause):
+            Plan.load(path)
+
+
+def test_metrics():
+    def scores(*lines):
+        return [[np.eye(3)[list(lines)]]]
+
+    assert metrics.text(scores([1, 1, 0, 2], [1, 0, 1, 0]), scores([0, 1, 2, 2], [1, 1, 0, 0])) == 0.5
+    assert metrics.top1(scores([1, 1, 0, 2]), scores([1, 1, 0, 0])) == 0.75
+    assert metrics.mask([[np.array([1, 1, 0, 0])]], [[np.array([0, 1, 1, 0])]]) == pytest.approx(1 / 3)
+    boxes = np.float32([[0, 0.9, 0, 0, 10, 10], [1, 0.9, 20, 20, 30, 30]])
+    assert metrics.boxes([[boxes]], [[boxes[:1] + 0.1 * np.float32([0, 0, 1, 1, 1, 1])]]) == pytest.approx(2 / 3)
+    points = np.float32([[1, 0], [1, 0.1], [0, 1], [0.1, 1]])
+    assert (metrics.ranking([[points]], [[points * 2]]), metrics.ranking([[points]], [[points[[0, 2, 1, 3]]]])) == (
+        1,
+        0,
+    )
+
+
+def test_the_commands(convnet, tmp_path):
+    for index, sample in enumerate(IMAGES[:4]):
+        np.savez(tmp_path / f"{index}.npz", **sample)
+    cli, plan = ["-m", "predictor"], tmp_path / "plan.json"
+    printed = python(
+        *cli, "tune", convnet, tmp_path, "-o", plan, "--precision", "int8", "--throughput", "--seconds", 0.02
+    )
+    assert "int8" in printed.stdout, printed.stderr
+    assert python(*cli, "run", convnet, tmp_path / "0.npz", "--plan", plan).returncode == 0
+    rows = json.loads(python(*cli, "bench", convnet, tmp_path / "0.npz", "--profile", "--json").stdout)["operators"]
+    assert sum(row["operator"].startswith("conv2d #") for row in rows) == 3
