@@ -64,7 +64,7 @@ def measure(case: models.Case, options: argparse.Namespace, with_throughput: boo
         "paddle": race.best(results, race.is_paddle),
         "peer": race.best(results, lambda name: name != ours.name),
     }
-    ratios = {key: rival.median_ms / ours.median_ms for key, rival in rivals.items() if rival and not ours.failure}
+    ratios = {key: rival.median_ms / ours.median_ms for key, rival in rivals.items() if rival and ours.counts}
     return {"case": case.label, "ratios": ratios, "engines": list(map(dataclasses.asdict, results))}
 
 

@@ -6,7 +6,7 @@ import random
 
 from PIL import Image, ImageDraw, ImageFont
 
-_WORDS = [
+WORDS = [
     "invoice",
     "total",
     "amount",
@@ -43,7 +43,7 @@ def draw_page(width: int, height: int, seed: int) -> Image.Image:
     pen = ImageDraw.Draw(page)
     top = 24
     while top + (size := rng.randint(20, 34)) < height - 24:
-        words = [rng.choice(_WORDS).capitalize(), *rng.sample(_WORDS, rng.randint(0, 5)), str(rng.randint(10, 99999))]
+        words = [rng.choice(WORDS).capitalize(), *rng.sample(WORDS, rng.randint(0, 5)), str(rng.randint(10, 99999))]
         font, left = ImageFont.load_default(size), rng.randint(20, 80)
         while len(words) > 1 and left + pen.textlength(" ".join(words), font) > width - 20:
             words.pop()

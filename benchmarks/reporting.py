@@ -59,8 +59,12 @@ def _latencies(rows: list[Row]) -> str:
         ]
         for row in rows
     ]
-    for title, summarize in (("Geometric mean", statistics.geometric_mean), ("Worst", min)):
-        ratios = [[row["ratios"][key] for row in rows if key in row["ratios"]] for key in ("paddle", "peer")]
+    contested = [row for row in rows if _best(row, "OpenVINO") or _best(row, "paddle2onnx")]
+    summaries = [("Geometric mean", statistics.geometric_mean, rows), ("Worst", min, rows)]
+    if len(contested) < len(rows):  # Where only Paddle's slow settings run, the ratios flatter us.
+        summaries.insert(1, ("Geometric mean where another peer runs", statistics.geometric_mean, contested))
+    for title, summarize, counted in summaries:
+        ratios = [[row["ratios"][key] for row in counted if key in row["ratios"]] for key in ("paddle", "peer")]
         lines.append([f"**{title}**", *[""] * len(engines), *(f"**{_ratio(r and summarize(r))}**" for r in ratios)])
     return markdown(
         ["Model and input", "paddle-ort", "Paddle's best", *engines[2:], "vs Paddle", "vs best peer"], lines

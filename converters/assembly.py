@@ -11,7 +11,7 @@ import onnx_ir as ir
 from converters import nodes, stock
 from converters.builder import Builder, Complex, Var
 from converters.errors import Decline
-from converters.lowerings.registry import COMPLEX_LOWERINGS, LOWERINGS, STOCK, Lowering, keywords_for
+from converters.lowerings.registry import COMPLEX_LOWERINGS, LOWERINGS, Lowering, is_left_to_paddle2onnx, keywords_for
 from converters.program import ArrayType, Block, Op, Program, TensorType, Type, Value, VectorType
 from converters.report import Blocker
 
@@ -156,12 +156,9 @@ def _route(op: Op, overrides: Mapping[str, Lowering | None]) -> Lowering | Decli
         return overrides[name]
     if any(_is_complex(value.type) for value in (*op.operands, *op.results) if value):
         return COMPLEX_LOWERINGS.get(op.name) or Decline("it has no conversion for complex numbers")
-    if op.name in LOWERINGS:
-        return LOWERINGS[op.name]
-    if op.name not in STOCK:
-        return Decline("it has no conversion; AnalysisConfig.register_lowering can add one")
-    guard = STOCK[op.name]
-    return Decline(reason) if guard and (reason := guard(op)) else None
+    if is_left_to_paddle2onnx(op):
+        return None
+    return LOWERINGS.get(op.name) or Decline("it has no conversion; AnalysisConfig.register_lowering can add one")
 
 
 def _is_complex(kind: Type) -> bool:

@@ -23,6 +23,9 @@ def export_classifier(network: paddle.nn.Layer, folder: Path) -> None:
             layer._momentum = 0.0
     with paddle.no_grad():
         network(paddle.uniform([2, 3, 224, 224]))
+    save(network, folder, paddle.static.InputSpec([None, 3, 224, 224], "float32", "image"))
+
+
+def save(network: paddle.nn.Layer, folder: Path, *inputs: paddle.static.InputSpec) -> None:
     network.eval()
-    image = paddle.static.InputSpec([None, 3, 224, 224], "float32", "image")
-    paddle.jit.save(paddle.jit.to_static(network, input_spec=[image], full_graph=True), str(folder / "inference"))
+    paddle.jit.save(paddle.jit.to_static(network, input_spec=inputs, full_graph=True), str(folder / "inference"))

@@ -25,6 +25,7 @@ def create_native(program: Path, params: Path, threads: int = 1, calls: Sequence
     if not calls:  # These break about half of the models that Paddle itself exports.
         config.disable_onednn()
         config.switch_ir_optim(False)
+        config.delete_pass("common_subexpression_elimination_pass")  # It loses one of two equal outputs.
     for method, args, kwargs in calls:
         call_job(None, method if "." in method else f"Config.{method}", (config, *args), kwargs)
     return inference.create_predictor(config)

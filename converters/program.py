@@ -207,8 +207,8 @@ def _parse_block(block: Json, values: dict[int, Value], prefix: str) -> Block:
 
 def _op_name(tag: str) -> str:
     dialect, _, name = tag.partition(".")
-    if dialect == "0":
-        return f"builtin.{name}"
+    if dialect in ("0", "3"):
+        return f"{'builtin' if dialect == '0' else 'custom_op'}.{name}"
     return name if dialect in ("1", "2", "pd_op") else tag
 
 

@@ -15,8 +15,13 @@ from predictor.errors import DeviceError
 _PACKAGE = "onnxruntime_ep_openvino"
 
 
-def is_installed() -> bool:
-    return importlib.util.find_spec(_PACKAGE) is not None
+def unavailable() -> str:
+    """Why the provider cannot be used, or nothing."""
+    try:
+        _cpu_device()
+    except DeviceError as error:
+        return str(error)
+    return ""
 
 
 def add_provider(options: ort.SessionOptions, threads: int, precision: str) -> None:
@@ -30,13 +35,18 @@ def add_provider(options: ort.SessionOptions, threads: int, precision: str) -> N
     options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL  # It fuses better from plain ONNX.
 
 
-@functools.cache
 def _cpu_device() -> Any:
-    if not is_installed():
-        raise DeviceError("OpenVINO was asked for but is not installed. Install paddle-ort's `openvino` extra.")
+    if not importlib.util.find_spec(_PACKAGE):
+        raise DeviceError("OpenVINO is not installed. Install paddle-ort's `openvino` extra.")
+    name = _register()
+    for device in ort.get_ep_devices():
+        if device.ep_name == name and device.device.type == ort.OrtHardwareDeviceType.CPU:
+            return device
+    raise DeviceError("OpenVINO's plugin offers no device for this processor; it is made for Intel's.")
+
+
+@functools.cache
+def _register() -> str:
     plugin = importlib.import_module(_PACKAGE)
     ort.register_execution_provider_library("openvino", plugin.get_library_path())
-    for device in ort.get_ep_devices():
-        if device.ep_name == plugin.get_ep_name() and device.device.type == ort.OrtHardwareDeviceType.CPU:
-            return device
-    raise DeviceError("OpenVINO was asked for but does not support this processor.")
+    return plugin.get_ep_name()

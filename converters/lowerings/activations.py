@@ -8,20 +8,13 @@ import numpy as np
 
 from converters.builder import Builder, Var
 from converters.errors import Decline
-from converters.lowerings.registry import leave_to_paddle2onnx, lowering
+from converters.lowerings.registry import lowering
 from converters.lowerings.special import erf
 from converters.lowerings.windows import along
 from converters.program import Op
 
 _LOG_SOFTMAX_FLOOR = -64.0  # Paddle's CPU kernels raise a logit that is further than this below the largest.
 _SOFTPLUS_IS_LINEAR = 20.0  # Beyond this, softplus(x) equals x in float32.
-
-leave_to_paddle2onnx("relu", "sigmoid", "softmax", "tanh_shrink")
-
-
-@lowering("relu6")
-def relu6(g: Builder, x: Var) -> Var:
-    return g.Clip(x, 0, 6)
 
 
 @lowering("hardtanh")
@@ -39,7 +32,6 @@ def hardswish(g: Builder, x: Var) -> Var:
     return g.Clip(x + 3, 0, 6) * x / 6 if _is_double(x) else g.HardSwish(x)
 
 
-@lowering("silu", "swish")
 def silu(g: Builder, x: Var) -> Var:
     return x * g.Sigmoid(x)
 
@@ -129,11 +121,6 @@ def stanh(g: Builder, x: Var, *, scale_a: float, scale_b: float) -> Var:
 @lowering("hardshrink")
 def hardshrink(g: Builder, x: Var, *, threshold: float) -> Var:
     return x * (g.Abs(x) >= threshold).astype(x.dtype)
-
-
-@lowering("softshrink")
-def softshrink(g: Builder, x: Var, *, threshold: float) -> Var:
-    return x - g.Clip(x, -threshold, threshold)
 
 
 @lowering("thresholded_relu")

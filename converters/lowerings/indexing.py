@@ -37,11 +37,6 @@ def take_along_axis(g: Builder, x: Var, index: Var, *, axis: int) -> Var:
     return g.GatherElements(x, index, axis=axis)
 
 
-@lowering("index_sample")
-def index_sample(g: Builder, x: Var, index: Var) -> Var:
-    return g.GatherElements(x, index, axis=1)
-
-
 @lowering("masked_select")
 def masked_select(g: Builder, x: Var, mask: Var) -> Var:
     return g.Compress(x.expand(mask.sizes()).reshape(-1), mask.expand(x.sizes()).reshape(-1), axis=0)

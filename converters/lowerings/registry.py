@@ -7,15 +7,14 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from converters.program import Op
+from converters.program import Op, TensorType
 
 Lowering = Callable[..., Any]
-Guard = Callable[[Op], str | None]
 F = TypeVar("F", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
 COMPLEX_LOWERINGS: dict[str, Lowering] = {}
-STOCK: dict[str, Guard | None] = {}
+STOCK: dict[str, bool] = {}  # Whether only its float32 uses are left to paddle2onnx.
 
 
 def lowering(*names: str, complex: bool = False) -> Callable[[F], F]:
@@ -29,19 +28,23 @@ def lowering(*names: str, complex: bool = False) -> Callable[[F], F]:
     """
 
     def register(function: F) -> F:
+        table = COMPLEX_LOWERINGS if complex else LOWERINGS
         for name in names:
-            _claim(name, *([COMPLEX_LOWERINGS] if complex else [LOWERINGS, STOCK]))
-            (COMPLEX_LOWERINGS if complex else LOWERINGS)[name] = function
+            if table.setdefault(name, function) is not function:
+                raise ValueError(f"{name} already has a lowering")
         return function
 
     return register
 
 
-def leave_to_paddle2onnx(*names: str, unless: Guard | None = None) -> None:
-    """Vouches for paddle2onnx on operators. `unless` gives the reason to refuse a use that it gets wrong."""
-    for name in names:
-        _claim(name, LOWERINGS, STOCK)
-        STOCK[name] = unless
+def leave_to_paddle2onnx(*names: str, only_float32: bool = False) -> None:
+    STOCK.update(dict.fromkeys(names, only_float32))
+
+
+def is_left_to_paddle2onnx(op: Op) -> bool:
+    if STOCK.get(op.name):
+        return all(x and isinstance(x.type, TensorType) and x.type.dtype == "float32" for x in op.operands)
+    return op.name in STOCK
 
 
 def keywords_for(function: Lowering, op: Op) -> dict[str, Any]:
@@ -56,8 +59,3 @@ def _keyword_names(function: Lowering) -> list[str] | None:
     if any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters):
         return None
     return [parameter.name for parameter in parameters if parameter.kind == parameter.KEYWORD_ONLY]
-
-
-def _claim(name: str, *tables: dict[str, Any]) -> None:
-    if any(name in table for table in tables):
-        raise ValueError(f"{name} already has a conversion")

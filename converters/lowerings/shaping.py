@@ -170,13 +170,6 @@ def broadcast_tensors(g: Builder, items: list[Var]) -> list[Var]:
     return [x.expand(sizes) for x in items]
 
 
-@lowering("meshgrid")
-def meshgrid(g: Builder, items: list[Var]) -> list[Var]:
-    vectors = [x if x.rank else x.reshape(1) for x in items]
-    sizes = g.ints([x.sizes() for x in vectors])
-    return [x.unsqueeze(*range(1, len(vectors) - axis)).expand(sizes) for axis, x in enumerate(vectors)]
-
-
 @lowering("tile")
 def tile(g: Builder, x: Var, repeats: IntArray, *, op: Op) -> Var:
     counts = entries(g, repeats, declared(op.results[0]).rank)

@@ -10,6 +10,7 @@ import numpy as np
 _TOLERANCES = {"float16": 1e-2, "bfloat16": 5e-2, "float64": 1e-6, "complex128": 1e-6}
 _DEFAULT_TOLERANCE = 1e-3
 _MAX_TABLE_COLUMNS = 12
+FLOAT32_NOISE = 1e-6  # What ONNX Runtime's sigmoid, tanh and erf may be off by, however small the result.
 
 
 @dataclass(frozen=True)

@@ -13,11 +13,10 @@ from converters.assembly import Blocked, tap_name
 from converters.options import Feeds
 from converters.program import Program, TensorType, Value
 from converters.report import Blocker
-from converters.verification.compare import Difference, compare
+from converters.verification.compare import FLOAT32_NOISE, Difference, compare
 from converters.verification.cuts import Cuts, proves_little
 from converters.verification.engines import OrtRunner, Reference, RunFailed
 
-_FLOAT32_NOISE = 1e-6  # What ONNX Runtime's sigmoid, tanh and erf may be off by, however small the result.
 _SHAKE = 2e-6  # About the rounding error of one layer.
 _MAX_SLACK = 1e-2  # Of a tensor's largest value.
 _COARSE_TYPES = {"bfloat16": 5e-2, "float16": 1e-2}
@@ -133,7 +132,7 @@ class Comparison:
                 ours, theirs = (np.take_along_axis(ranked, index, op.attrs["axis"]) for index in (ours, theirs))
             difference = compare(ours, theirs, max(self._tolerance, self.tolerance))
             if difference.problem and ours.shape == theirs.shape and ours.dtype == theirs.dtype == np.float32:
-                slack = max(slack, _FLOAT32_NOISE if proves_little(theirs) else 0)
+                slack = max(slack, FLOAT32_NOISE if proves_little(theirs) else 0)
                 if np.allclose(ours, theirs, rtol=0, atol=slack, equal_nan=True):
                     difference = Difference(difference.error if self.shaken else 0.0)
             yield value, difference

@@ -21,7 +21,7 @@ _SENSITIVITY_SAMPLES = 3
 
 class Quantizer:
     def __init__(self, model: ir.Model, settings: Settings, calibration: Sequence[Feeds]) -> None:
-        self._float = ir.to_proto(model)
+        self._float = ir.to_proto(model).SerializeToString()
         self._settings, self._calibration = settings, calibration
 
     def build(self, precision: str, provider: str, keep: Collection[str] = ()) -> bytes:
@@ -41,7 +41,7 @@ class Quantizer:
             session = self._session(graph)
             return [session.run(None, sample) for sample in samples]
 
-        want = outputs(self._float.SerializeToString())
+        want = outputs(self._float)
         errors = {
             name: relative_error(want, outputs(self.build(precision, provider, {*names} - {name}))) for name in names
         }
@@ -65,7 +65,7 @@ class Quantizer:
         return dict(zip(names, map(tuple, np.mean(extremes, axis=0).tolist())))
 
     def _fresh(self) -> ir.Model:
-        return ir.from_proto(self._float)
+        return ir.from_proto(onnx.load_from_string(self._float))
 
     def _session(self, graph: bytes) -> ort.InferenceSession:
         options = runtime.quiet_options(self._settings.conversion.ort_libraries, self._settings.intra_op_threads)

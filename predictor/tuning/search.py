@@ -113,7 +113,7 @@ class _Search:
         offered = {"cpu": ["fp32", "int8", "int8-dynamic"]}
         if self._settings.gpu.enabled:
             offered = {name: ["fp32", "fp16"] for name in ("cuda", "tensorrt")[: 1 + any(tensorrt_version())]}
-        elif openvino.is_installed():
+        elif not openvino.unavailable():
             offered["openvino"] = ["fp32", "int8", *(["bf16"] if "bf16" in processor() else [])]
         for provider, names in offered.items():
             for precision in (name for name in names if name in precisions):

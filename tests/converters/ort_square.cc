@@ -34,13 +34,14 @@ static void compute(float* factor, void* context) {
 }
 
 static size_t one() { return 1; }  // One input, one output, and the code of float32.
+static size_t zero() { return 0; }  // Required, and in the default memory.
 static const char* name() { return "ScaledSquare"; }
 static const char* provider() { return nullptr; }
 static void destroy(float* factor) { delete factor; }
 
 static struct { uint32_t version; void* functions[32]; } op = {
-    1, {(void*)create, (void*)name, (void*)provider, (void*)one, (void*)one, (void*)one, (void*)one, (void*)compute,
-        (void*)destroy}};
+    13, {(void*)create, (void*)name, (void*)provider, (void*)one, (void*)one, (void*)one, (void*)one, (void*)compute,
+        (void*)destroy, (void*)zero, (void*)zero, (void*)zero}};
 
 extern "C" void* RegisterCustomOps(void* options, void* const* (*const* base)(uint32_t)) {
   api = base[0](1);

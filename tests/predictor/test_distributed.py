@@ -47,7 +47,7 @@ try:
     serve.run(deployment({"m": AnalysisConfig(dense)}, num_replicas=2))
     body = {"inputs": [{"name": "x0", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}]}
     found["served"] = json.load(urllib.request.urlopen(f"http://127.0.0.1:{port}/v2/models/m/infer", json.dumps(body).encode()))
-    print("\\n" + json.dumps(found))
+    print("RESULT" + json.dumps(found))
 finally:
     serve.shutdown()
     ray.shutdown()
@@ -61,7 +61,9 @@ def test_a_job_loses_no_row_to_a_killed_worker_and_a_deployment_answers(dense, t
         port = free.getsockname()[1]
     with tempfile.TemporaryDirectory() as short:  # Ray's socket paths have a limit on their length.
         env = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_TMPDIR": short}
-        found = json.loads(script(JOB, dense, detector, tmp_path / "died", port, env=env).splitlines()[-1])
+        found = json.loads(
+            script(JOB, dense, detector, tmp_path / "died", port, env=env).split("RESULT")[1].splitlines()[0]
+        )
     features = np.float32([[n, 1, -1, n % 2] for n in range(200)])
     assert (tmp_path / "died").exists()
     assert [number for number, _ in found["dense"]] == list(range(200))

@@ -79,8 +79,11 @@ def test_an_onnx_model(convnet, tmp_path, preferring):
     assert tune(path, min_agreement=0.9).precision == "int8"
 
 
-@pytest.mark.skipif(not openvino.is_installed(), reason="needs the openvino extra")
 def test_openvino_is_float32_unless_asked(convnet):
+    if reason := openvino.unavailable():
+        with pytest.raises(predictor.DeviceError, match="OpenVINO"):
+            load(convnet, "enable_openvino_engine")
+        pytest.skip(reason)
     model = load(convnet, "enable_openvino_engine")
     assert "OpenVINO" in model.engine.session.get_providers()[0]
     assert metrics.relative_error([load(convnet).run(IMAGES[0])], [model.run(IMAGES[0])]) < 1e-5

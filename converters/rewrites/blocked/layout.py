@@ -239,7 +239,7 @@ class _Layout:
         else:
             operands = (node[1],) if node.op_type == "Gather" else (node[1], node[2], [0], node.optional(4))
             picks = [g.emit(node.op_type, channels, *operands).known("the channels")]
-        if not all(map(len, picks)):
+        if not all(0 < len(pick) == len(set(pick)) for pick in picks):  # Two channels cannot share a position.
             return None
         self._open.discard(x.value)
         return [x.picked(g, pick) for pick in picks]

@@ -199,7 +199,7 @@ STAYS_BLOCKED = {
     "concat": lambda x: conv(paddle.concat([stem(x, 5), stem(x, 18)], axis=1), 23, 3, groups=23, stride=2),
     "slice": lambda x: stem(x)[:, 35:2:-2],
     "shuffle": lambda x: shuffle_unit(shuffle_unit(stem(x, 44))),
-    "groups": lambda x: conv(stem(x, 32), 64, 3, groups=8, dilation=2),
+    "groups": lambda x: conv(stem(x, 32), 64, 3, groups=8, dilation=2, padding=2),
     "upsampled": lambda x: up(stem(x), 4),
     "joined_levels": lambda x: paddle.concat([up(F.avg_pool2d(stem(x), 2)), stem(x, 5)], axis=1),
     "pyramid_level": pyramid_level,

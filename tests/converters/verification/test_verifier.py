@@ -54,16 +54,12 @@ def test_a_lowering_switched_off_is_caught_and_named(operator, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("repair", "function", "handed_over"),
-    [
-        ("narrow_float_attributes", lambda x: F.leaky_relu(x, 0.3), {"leaky_relu": None}),
-        ("correct_result_types", lambda x: paddle.unique(x), {}),
-    ],
+    ("repair", "function"),
+    [("narrow_float_attributes", lambda x: F.leaky_relu(x, 0.3)), ("correct_result_types", lambda x: x.equal_all(x))],
 )
-def test_a_repair_switched_off_is_caught(repair, function, handed_over, tmp_path):
-    export(tmp_path, function, X)
-    assert report_of(tmp_path, lowerings=handed_over)
-    assert report_of(tmp_path, lowerings=handed_over, skipped_steps={repair}).verification.status == "mismatch"
+def test_a_repair_switched_off_is_caught(repair, function, tmp_path):
+    assert report_of(export(tmp_path, function, X))
+    assert report_of(tmp_path, skipped_steps={repair}).verification.status == "mismatch"
 
 
 def slightly_wrong_sine(g, x):
