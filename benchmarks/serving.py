@@ -128,7 +128,7 @@ def serving(kind: str, model: Path, exchange: Exchange) -> Iterator[tuple[int, p
         tally, deadline = Tally(), time.monotonic() + 120
         while not tally.statuses[200] and time.monotonic() < deadline:
             time.sleep(0.3)
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(ExceptionGroup):  # It is not listening yet.
                 uvloop.run(open_loop(port, [exchange], 0.5 / SECONDS, tally))
         yield port, server
     finally:

@@ -7,6 +7,7 @@ Tuning sees one set of samples; the agreement that is printed comes from another
 
 from __future__ import annotations
 
+import contextlib
 import random
 import sys
 import tempfile
@@ -87,7 +88,7 @@ TASKS: dict[str, tuple[str, Callable[[int], Feeds], str, int]] = {
 
 
 def openvino_int8(folder: Path, samples: list[Feeds], scratch: Path, is_transformer: bool) -> Path:
-    """NNCF's post-training quantisation with its defaults, from the unrewritten graph."""
+    """NNCF's post-training quantisation of the unrewritten graph."""
     openvino = peers.import_openvino()
     import nncf
 
@@ -95,9 +96,13 @@ def openvino_int8(folder: Path, samples: list[Feeds], scratch: Path, is_transfor
     assert isinstance(source, PaddleSource)
     (plain,) = packing.save(conversion.convert(source, ConversionOptions(rewrite=False)), scratch / "plain.onnx")
     kind = nncf.ModelType.TRANSFORMER if is_transformer else None
-    quantized = nncf.quantize(
-        openvino.Core().read_model(plain), nncf.Dataset(samples), model_type=kind, subset_size=len(samples)
-    )
+    # Its bias correction raises on PP-OCR's graphs.
+    advanced = nncf.AdvancedQuantizationParameters(disable_bias_correction=not is_transformer)
+    graph, dataset = openvino.Core().read_model(plain), nncf.Dataset(samples)
+    with contextlib.redirect_stdout(sys.stderr):
+        quantized = nncf.quantize(
+            graph, dataset, model_type=kind, subset_size=len(samples), advanced_parameters=advanced
+        )
     openvino.save_model(quantized, scratch / "int8.xml", compress_to_fp16=False)
     return scratch / "int8.xml"
 

@@ -13,9 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-import numpy as np
-
-from converters.converted import ALIGNMENT, SMALL_BYTES, ConvertedModel
+from converters.converted import ALIGNMENT, SMALL_BYTES, ConvertedModel, aligned_buffer
 from converters.report import ConversionReport
 
 DEFAULT_LIMIT_MB = 4096
@@ -154,8 +152,7 @@ def _contents(file: io.BufferedReader) -> memoryview:
     if size > SMALL_BYTES:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
     file.seek(0)
-    spacious = np.empty(size + ALIGNMENT, np.uint8)  # NumPy asks for huge pages, which are far quicker to fill.
-    data = spacious[-spacious.ctypes.data % ALIGNMENT :][:size].data
+    data = aligned_buffer(size)
     return data[: file.readinto(data)]
 
 

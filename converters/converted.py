@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import pickle
 from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from converters.report import ConversionReport
 
-Buffer = bytes | memoryview
+Buffer = bytes | bytearray | memoryview
 
 # ONNX metadata: {"format": 1, "inputs": [[name, dtype, shape], ...], "outputs": [...]}, in the graph's order.
 # ONNX cannot say that two outputs share a name, or that a last axis of 2 holds a complex number.
@@ -24,3 +28,13 @@ class ConvertedModel:
     graph: Buffer = b""  # Empty unless the report is truthy.
     weights: Buffer = b""  # The large tensors, as ONNX external data: a protobuf cannot pass 2 GB.
     source_digest: str = ""
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        weights = pickle.PickleBuffer(self.weights) if protocol >= 5 else bytes(self.weights)  # The first is no copy.
+        return ConvertedModel, (self.report, bytes(self.graph), weights, self.source_digest)
+
+
+def aligned_buffer(size: int) -> memoryview:
+    """Zeros. From NumPy, because it asks for huge pages, which are far quicker to fill."""
+    spacious = np.zeros(size + ALIGNMENT, np.uint8)
+    return spacious[-spacious.ctypes.data % ALIGNMENT :][:size].data

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 
 import paddle
@@ -72,6 +73,12 @@ def serialize(program: paddle.pir.Program) -> Json:
     with memory_files({"program.json": b""}) as folder:
         core.serialize_pir_program(program=program, file_path=str(folder / "program.json"))
         return json.loads((folder / "program.json").read_bytes())
+
+
+@functools.cache
+def program_version() -> int:
+    """The format that the installed Paddle writes."""
+    return serialize(paddle.pir.Program())["base_code"]["version"]
 
 
 def _update_attributes(description: pb.ProgramDesc) -> None:

@@ -20,7 +20,6 @@ from converters.errors import ModelError, ModelNotFoundError
 from converters.files import PaddleSource, reject_placeholder
 from converters.isolation import isolated, memory_files
 from converters.program import Json, Program, TensorType, Type, parse_program
-from converters.stock import PROGRAM_VERSION
 from converters.weights import read_weights, tensor_type
 
 
@@ -51,7 +50,7 @@ class PaddleModel:
         """The program as current PIR. Raises, or reports a dead child, when Paddle cannot translate it."""
         if not isinstance(self.saved, dict):
             return isolated(legacy.translate, self.saved)
-        if self.saved["base_code"]["version"] < PROGRAM_VERSION:
+        if self.saved["base_code"]["version"] < legacy.program_version():
             # Paddle patches older programs as it loads them, but cannot load custom operators.
             with contextlib.suppress(RuntimeError, ValueError):
                 return isolated(_upgraded, self.program_path)

@@ -23,7 +23,7 @@ def create_native(program: Path, params: Path, threads: int = 1, calls: Sequence
     config.disable_glog_info()
     config.set_cpu_math_library_num_threads(threads)
     if not calls:  # These break about half of the models that Paddle itself exports.
-        config.disable_onednn()
+        config.disable_mkldnn()
         config.switch_ir_optim(False)
         config.delete_pass("common_subexpression_elimination_pass")  # It loses one of two equal outputs.
     for method, args, kwargs in calls:

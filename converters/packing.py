@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import io
+import itertools
 import tempfile
 from pathlib import Path
 
@@ -10,27 +10,32 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
-from converters.converted import ALIGNMENT, WEIGHTS_FILE, Buffer, ConvertedModel
+from converters.converted import ALIGNMENT, WEIGHTS_FILE, Buffer, ConvertedModel, aligned_buffer
+from converters.nodes import onnx_dtype
 
 _INLINE_BYTES = 1024  # ONNX Runtime reads shapes and the like from the graph itself.
 _MAX_PROTOBUF_BYTES = 2**31 - 2**20
 
 
-def pack(model: ir.Model) -> tuple[bytes, bytes]:
+def pack(model: ir.Model) -> tuple[bytes, memoryview]:
     """The graph and its weights. The model's large initializers are left pointing at the weights."""
-    weights = io.BytesIO()
-    for value in model.graph.initializers.values():
-        tensor = value.const_value
-        if tensor is None or tensor.nbytes <= _INLINE_BYTES:
-            continue
-        weights.write(bytes(-weights.tell() % ALIGNMENT))
-        offset = weights.tell()
-        weights.write(tensor.numpy().reshape(-1).view("u1").data)
-        shape = ir.Shape(tensor.numpy().shape)
+    tensors = {
+        value: value.const_value.numpy() for value in model.graph.initializers.values() if value.const_value is not None
+    }
+    large = {value: array for value, array in tensors.items() if array.nbytes > _INLINE_BYTES}
+    offsets = [0, *itertools.accumulate(-(-array.nbytes // ALIGNMENT) * ALIGNMENT for array in large.values())]
+    weights = aligned_buffer(offsets[-1])
+    for (value, array), offset in zip(large.items(), offsets):
+        np.ndarray(array.shape, array.dtype, weights, offset)[...] = array
         value.const_value = ir.ExternalTensor(
-            WEIGHTS_FILE, offset, tensor.nbytes, tensor.dtype, shape=shape, name=value.name or ""
+            WEIGHTS_FILE,
+            offset,
+            array.nbytes,
+            onnx_dtype(array.dtype),
+            shape=ir.Shape(array.shape),
+            name=value.name or "",
         )
-    return ir.to_proto(model).SerializeToString(), weights.getvalue()
+    return ir.to_proto(model).SerializeToString(), weights
 
 
 def unpack(graph: Buffer, weights: Buffer) -> ir.Model:

@@ -30,7 +30,6 @@ from converters.report import Blocker, ConversionReport, Verification
 from converters.rewrites import half, rewrite
 from converters.rewrites.blocked.machine import block_size
 from converters.rows import keeps_rows_apart
-from converters.stock import PROGRAM_VERSION
 from converters.verification.engines import OrtRunner, Reference
 from converters.verification.verifier import Verifier
 from converters.worker.channel import Channel, Unpickler
@@ -42,6 +41,7 @@ def warm_up() -> None:
     """Pays once for what every job would otherwise set up after its fork."""
     Builder().Abs(placeholder(np.int64, [1]))
     block_size()
+    legacy.program_version()
 
 
 def convert_job(channel: Channel, source: PaddleSource, options: ConversionOptions, lowerings: bytes) -> ConvertedModel:
@@ -177,7 +177,7 @@ def _untranslatable(model: PaddleModel, error: Exception) -> ConversionReport:
 
 def _with_version_advice(blockers: list[Blocker], document: Json) -> list[Blocker]:
     version = document["base_code"]["version"]
-    if version <= PROGRAM_VERSION:
+    if version <= legacy.program_version():
         return blockers
     advice = (
         f" (the program has format {version}, from a newer Paddle than the {paddle.__version__} here; "

@@ -25,10 +25,10 @@ from paddle2onnx import paddle2onnx_cpp2py_export
 from converters.builder import Builder, Var
 from converters.errors import ChildDiedError, Decline
 from converters.isolation import isolated, memory_files
+from converters.legacy import program_version
 from converters.nodes import OPSET
 from converters.program import Json, Op, TensorType, Type, Value, VectorType, fetch_json, op_json, tagged
 
-PROGRAM_VERSION = 4
 # paddle2onnx reads operands made by these as compile-time constants, and some of its mappers insist on that.
 _LITERALS = ("full", "full_int_array")
 
@@ -109,7 +109,7 @@ class _Writer:
     def document(self) -> Json:
         block = {"#": "block_0", "args": [], "ops": self._ops}
         return {
-            "base_code": {"magic": "pir", "trainable": True, "version": PROGRAM_VERSION},
+            "base_code": {"magic": "pir", "trainable": True, "version": program_version()},
             "program": {"regions": [{"#": "region_0", "blocks": [block]}]},
         }
 

@@ -122,6 +122,8 @@ class _FirstRunCheck:
             source.params.read_bytes() if isinstance(source.params, Path) and source.params.is_file() else source.params
         )
         self._source: PaddleSource | None = PaddleSource(source.read_program(), params)
+        if digest and self._source.digest() != digest:
+            raise ModelError(f"{source.program_name} or its weights changed while loading. Load it again.")
         self._lock = threading.Lock()
 
     def __call__(self, feeds: dict[str, Any]) -> None:

@@ -4,4 +4,5 @@ import importlib
 import pkgutil
 
 for _family in pkgutil.iter_modules(__path__):
-    importlib.import_module(f"{__name__}.{_family.name}")
+    if _family.name != "__main__":
+        importlib.import_module(f"{__name__}.{_family.name}")

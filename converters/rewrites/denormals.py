@@ -5,6 +5,8 @@ The other cure, the flush-to-zero flag, would leak into the user's own arithmeti
 
 from __future__ import annotations
 
+from typing import Any
+
 import numpy as np
 
 from converters.builder import Builder, Var
@@ -24,5 +26,14 @@ def zero_denormal_weights(g: Builder, node: Node) -> Var | None:
 def _cleaned(weight: np.ndarray | None) -> np.ndarray | None:
     if weight is None or weight.dtype != np.float32:
         return None
-    tiny = (weight < _SMALLEST_NORMAL) & (weight > -_SMALLEST_NORMAL) & (weight != 0)
-    return np.where(tiny, np.float32(0), weight) if tiny.any() else None
+    # In pieces, since a mask of a whole large weight would be much of the conversion's memory.
+    if not any(
+        _is_denormal(piece).any()
+        for piece in np.nditer(weight, ["external_loop", "buffered", "zerosize_ok"], buffersize=2**16)
+    ):
+        return None
+    return np.where(_is_denormal(weight), np.float32(0), weight)
+
+
+def _is_denormal(values: Any) -> np.ndarray:
+    return (np.abs(values) < _SMALLEST_NORMAL) & (values != 0)

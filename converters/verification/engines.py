@@ -16,6 +16,7 @@ from converters.options import Feeds
 from converters.program import Json, Value, fetch_json, op_json, top_block
 from converters.weights import write_weights
 
+_LARGE_BYTES = 2**27
 _FRESH_IDS = 10**8
 
 
@@ -25,7 +26,10 @@ class RunFailed(Exception):
 
 class OrtRunner:
     def __init__(self, model: ConvertedModel, libraries: Sequence[Path]) -> None:
-        self._session = runtime.open_session(model.graph, model.weights, runtime.quiet_options(libraries))
+        options = runtime.quiet_options(libraries)
+        if len(model.weights) > _LARGE_BYTES:  # Packing would be one more copy, and changes only the speed.
+            options.add_session_config_entry("session.disable_prepacking", "1")
+        self._session = runtime.open_session(model.graph, model.weights, options)
 
     def run(self, feeds: Feeds, seconds: int) -> list[np.ndarray]:
         """Complex outputs keep their last axis of 2."""

@@ -56,7 +56,7 @@ def convert(
     as_json: AsJson = False,
 ) -> None:
     """Write the model as standard ONNX."""
-    from converters.packing import save
+    from converters.packing import save  # Only this command needs onnx.
 
     with progress() as show:
         settings = config_for(model, samples, verbose).resolved_settings()

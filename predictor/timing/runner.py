@@ -56,10 +56,10 @@ def paddle(model: str, threads: int, params: str, onednn: bool, passes: bool = T
     config.disable_glog_info()
     config.switch_ir_optim(passes)
     if onednn:
-        config.enable_onednn()
-        config.set_onednn_cache_capacity(16)
+        config.enable_mkldnn()
+        config.set_mkldnn_cache_capacity(16)
     else:
-        config.disable_onednn()
+        config.disable_mkldnn()
     return Handles(inference.create_predictor(config))
 
 

@@ -172,10 +172,9 @@ def test_narrow_float_attributes_spares_our_lowerings(name, expected):
     assert attrs == {"one": tagged(expected, 0.5), "many": tagged(expected, [0.5])}
 
 
-def test_paddle2onnx_reads_narrowed_attributes(tmp_path, monkeypatch):
-    monkeypatch.setattr("converters.repairs.attributes.LOWERINGS", {})
+def test_paddle2onnx_reads_narrowed_attributes(tmp_path):
     export(tmp_path, lambda x: paddle.nn.functional.leaky_relu(x, 0.3), X)
-    got = session_for(plain_graph(tmp_path, {"leaky_relu": None})).run(None, {"x0": X})
+    got = session_for(plain_graph(tmp_path)).run(None, {"x0": X})
     assert_same(got, paddle_outputs(tmp_path, {"x0": X}))
 
 
