@@ -28,7 +28,7 @@ STOCK, OPENVINO = "paddle2onnx + ORT", "OpenVINO"
 
 
 def stock_onnx(source: PaddleSource, path: Path) -> Path:
-    """What paddle2onnx writes by itself, if anything. Its optional optimiser would install packages, so it is not run."""
+    """What paddle2onnx writes by itself, if anything. Its optimiser would install packages, so it is not run."""
     code = (
         "import sys, paddle2onnx; open(sys.argv[3], 'wb').write(paddle2onnx.export(*sys.argv[1:3], opset_version=17))"
     )

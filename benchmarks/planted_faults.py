@@ -63,7 +63,8 @@ def outcome(case: Path, source: PaddleSource, options: ConversionOptions) -> str
             return "still right"
         kind = "silently wrong"
     report = convert_source(source, options).report
-    return f"{kind}, {'caught' if not report else 'MISSED' if report.verification.status == 'verified' else 'left to the first run'}"
+    outcome = {"verified": "MISSED"}.get(report.verification.status, "left to the first run") if report else "caught"
+    return f"{kind}, {outcome}"
 
 
 def main() -> None:

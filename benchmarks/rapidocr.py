@@ -51,7 +51,8 @@ def main() -> None:
         ("Text", f"{'the same' if same else 'DIFFERENT'}, in {sum(map(len, texts))} lines on {len(SIZES)} pages"),
         (
             "Speed",
-            f"{seconds['Paddle'] / seconds['paddle-ort']:.2f}x ({seconds['paddle-ort']:.2f} against {seconds['Paddle']:.2f} s)",
+            f"{seconds['Paddle'] / seconds['paddle-ort']:.2f}x "
+            f"({seconds['paddle-ort']:.2f} against {seconds['Paddle']:.2f} s)",
         ),
         (
             "Peak memory",

@@ -137,7 +137,7 @@ def serving(kind: str, model: Path, exchange: Exchange) -> Iterator[tuple[int, p
 
 
 def duel(peer: str, model: Path, inputs: list[np.ndarray], binary: bool) -> tuple[list[Exchange], Tally, Tally, float]:
-    """Ours, the peer's and the in-process rate, in alternating turns. The server that is not being timed is suspended."""
+    """Ours, the peer's and the in-process rate, in alternating turns. The server not being timed is suspended."""
     config = AnalysisConfig(model)
     config.set_cpu_math_library_num_threads(1)
     local = create_predictor(config)
@@ -176,7 +176,8 @@ def overload(model: Path, exchanges: list[Exchange], capacity: float) -> str:
         uvloop.run(closed_loop(port, exchanges, after))
         peak = int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{server.pid}/status").read_text())[0]) / 1024
     return (
-        f"{flood.statuses.total() / flood.seconds / capacity:.1f}x offered: {flood.statuses[200]} answered, {flood.wrong} wrong, "
+        f"{flood.statuses.total() / flood.seconds / capacity:.1f}x offered: "
+        f"{flood.statuses[200]} answered, {flood.wrong} wrong, "
         f"{flood.statuses[503]} refused; memory {before:.0f} MB before, {peak:.0f} MB at peak; "
         f"then at once {after.rate / capacity:.0%} of the usual rate, with {after.statuses[503]} refusals"
     )

@@ -21,7 +21,7 @@ _DISTRIBUTIONS = ("paddlepaddle", "paddle2onnx-", "onnx-", "onnx_ir-", "numpy-")
 def cache_key(source_digest: str, options: ConversionOptions) -> str:
     digest = hashlib.sha256()
     settings = [options.target, options.rewrite, options.verify, sorted(options.skipped_steps), options.interpreter]
-    settings += [options.half, options.half_io, options.float32_ops]
+    settings += [options.half, options.half_io, list(options.float32_ops)]
     machine = processor() if options.target == "cpu" else ""
     digest.update(repr([source_digest, _software(), machine, settings]).encode())
     for library in (*options.ort_libraries, *options.paddle_libraries):

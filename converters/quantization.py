@@ -51,7 +51,7 @@ def quantize_static(graph: ir.Graph, ranges: Ranges, keep: Collection[str], with
 
 
 def quantize_dynamic(graph: ir.Graph, keep: Collection[str]) -> None:
-    """Matrix products find their input's range at each run. That range is the whole batch's, so rows affect each other."""
+    """Matrix products find their input's range at each run. It is the whole batch's, so rows affect each other."""
     for layer in layers(graph, ["MatMul"]):
         if name_of(layer) not in keep:
             readers = users(layer.out)

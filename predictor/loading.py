@@ -61,7 +61,7 @@ def declared_inputs(settings: Settings) -> list[TensorSpec]:
     from converters.worker.client import shared_worker
 
     if not isinstance(settings.source, PaddleSource):
-        return load_engine(Settings(settings.source, settings.conversion)).inputs
+        return load_engine(Settings(settings.source, conversion=settings.conversion)).inputs
     options = settings.conversion_options()
     with shared_worker(options.interpreter) as worker:
         signature = worker.exchange(("converters.loading:signature_job", (settings.source,)), options.time_limit)

@@ -151,13 +151,14 @@ class ONNXRuntimePredictor:
         """`run` in the event loop's executor. Cancelling the task stops the run."""
         import asyncio
 
+        run: Callable[..., list[Any]] = self.run
         cancellation = Cancellation()
         slot = self._state.slot() if inputs is None else None
         if slot:  # Taken now: by the time the executor gets to it, another task may have fed.
             slot.outputs = []
             inputs = self._state.begin_run(slot, self._required)[0]
         try:
-            results = await asyncio.to_thread(self.run, inputs, outputs, timeout=timeout, cancellation=cancellation)  # type: ignore[arg-type]
+            results = await asyncio.to_thread(run, inputs, outputs, timeout=timeout, cancellation=cancellation)
         except asyncio.CancelledError:
             cancellation.cancel()
             raise

@@ -35,7 +35,7 @@ def _sampled_shape(op: Op, x: TensorType) -> list[Shape | None]:
     return [(*x.shape[:2], *grid.shape[1:-1]) if (grid := _second(op)) else None]
 
 
-# Given an operator and its first operand's type, these give the truth for the leading results. None leaves one as it is.
+# Given an operator and its first operand's type, these give the truth for the leading results. None leaves one alone.
 _DTYPES: dict[str, Callable[[Op, TensorType], list[np.dtype | None]]] = {
     **dict.fromkeys(
         ("unique", "unique_consecutive", "cummax", "cummin"), lambda op, x: [x.dtype, *[op.attrs["dtype"]] * 3]

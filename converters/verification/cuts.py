@@ -21,7 +21,8 @@ _JUMPY = frozenset({
     "max_with_index", "min_with_index", "max_pool2d_with_index", "max_pool3d_with_index", "searchsorted", "histogram",
     "unique", "unique_consecutive", "nonzero", "equal", "not_equal", "less_than", "less_equal", "greater_than",
     "greater_equal", "isclose", "floor", "ceil", "round", "rint", "trunc", "sign", "floor_divide", "remainder",
-    "heaviside", "hardshrink", "thresholded_relu", "quantize_linear", "grid_sample", "trunc_divide", "allclose", "fractional_max_pool2d",
+    "heaviside", "hardshrink", "thresholded_relu", "quantize_linear", "grid_sample", "trunc_divide",
+    "allclose", "fractional_max_pool2d",
     "fractional_max_pool3d", "arange", "range_v2", "atan2", "lu", "matrix_rank",
 })  # fmt: skip
 # These can flatten any operand into zeros and ones.

@@ -25,7 +25,7 @@ _KINDS: dict[tuple[str, int], Kind] = {
     ("yolo_box", 1): "image_size", ("generate_proposals", 2): "image_size",
     ("searchsorted", 0): "sorted",
     **dict.fromkeys([(name, 1) for name in _INDEXING], "indices"),
-    **dict.fromkeys([(name, 0) for name in ("inverse", "solve", "cholesky", "matrix_power", "triangular_solve")], "matrix"),
+    **{(name, 0): "matrix" for name in ("inverse", "solve", "cholesky", "matrix_power", "triangular_solve")},
 }  # fmt: skip
 # PaddleDetection's conventions.
 _NAMES: dict[str, Kind] = {"im_shape": "image_size", "im_size": "image_size", "scale_factor": "scale"}

@@ -94,8 +94,12 @@ class PaddleConfigMethods:
     set_bfloat16_op = hint(lambda self, op_types: None)
     enable_onednn_bfloat16 = paddle_only(lambda self: None)
     enable_mkldnn_bfloat16 = paddle_only(lambda self: None)
-    enable_onednn_int8 = paddle_only(lambda self, onednn_int8_enabled_op_types=frozenset(): {"onednn_int8_enabled": True})
-    enable_mkldnn_int8 = paddle_only(lambda self, mkldnn_int8_enabled_op_types=frozenset(): {"onednn_int8_enabled": True})
+    enable_onednn_int8 = paddle_only(
+        lambda self, onednn_int8_enabled_op_types=frozenset(): {"onednn_int8_enabled": True}
+    )
+    enable_mkldnn_int8 = paddle_only(
+        lambda self, mkldnn_int8_enabled_op_types=frozenset(): {"onednn_int8_enabled": True}
+    )
     onednn_int8_enabled = getter(False)
     mkldnn_int8_enabled = getter(False, "onednn_int8_enabled")
 

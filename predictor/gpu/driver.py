@@ -29,7 +29,7 @@ def require_device(device_id: int) -> None:
     """Raises DeviceError, with the cause and the cure, unless CUDA can use the device."""
     if CUDA not in ort.get_available_providers():
         raise DeviceError(
-            "CUDA is not in this build of ONNX Runtime. If the CPU-only onnxruntime was installed over onnxruntime-gpu, "
+            "CUDA is not in this build of ONNX Runtime. If the CPU-only onnxruntime replaced onnxruntime-gpu, "
             "run: pip uninstall -y onnxruntime && pip install --force-reinstall --no-deps onnxruntime-gpu"
         )
     try:
@@ -48,7 +48,7 @@ def require_device(device_id: int) -> None:
         )
     if (status := driver.cuInit(0) or driver.cuDeviceGetCount(ctypes.byref(count))) not in (0, _NO_DEVICE):
         raise DeviceError(
-            f"CUDA failed to start, with driver error {status}. It cannot start in a fork of a process that has used it."
+            f"CUDA failed to start, with driver error {status}. It cannot start in a fork of a process that used it."
         )
     if not 0 <= device_id < count.value:
         raise DeviceError(f"CUDA has no device {device_id}: it sees {count.value}. Check CUDA_VISIBLE_DEVICES.")
@@ -114,4 +114,4 @@ def pinned_bytes(size: int) -> np.ndarray | None:
         return None
     memory = (ctypes.c_uint8 * size).from_address(address.value)
     weakref.finalize(memory, _runtime().cudaFreeHost, address).atexit = False
-    return np.frombuffer(memory, np.uint8)
+    return np.ctypeslib.as_array(memory)

@@ -49,6 +49,8 @@ def open_on_gpu(model: Model, settings: Settings, conv_search: str, graphs: bool
 class GpuEngine(OrtEngine):
     """Results stay on the device, as DeviceArrays."""
 
+    _free_at_rest: int  # Of the device's memory, in bytes.
+
     def __init__(self, model: Model, settings: Settings, device: Device | None = None) -> None:
         self.device = device or Device("cuda", settings.gpu.device_id, settings.gpu.stream)
         is_automatic = settings.gpu.conv_search == "auto" and not settings.tensorrt.enabled

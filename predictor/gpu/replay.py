@@ -59,7 +59,7 @@ class _Captured:
 
 
 class Replayer:
-    """Has a session and a thread of its own: ONNX Runtime keeps graphs by thread, and shrinking would free their memory."""
+    """Has its own session and thread: ONNX Runtime keeps graphs by thread, and a shrink would free their memory."""
 
     def __init__(self, open_session: Callable[[], ort.InferenceSession], device: Device) -> None:
         self._open_session, self._device = open_session, device

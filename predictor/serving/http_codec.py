@@ -15,7 +15,7 @@ from predictor.serving import protocol
 from predictor.serving.protocol import Limits, RequestError
 from predictor.specs import TensorSpec
 
-_JSON_NAMES = {list: "array", dict: "object", str: "string"}
+_JSON_NAMES: dict[type, str] = {list: "array", dict: "object", str: "string"}
 
 
 @dataclass
@@ -71,7 +71,8 @@ def render(model: str, version: str, request: InferRequest, results: Sequence[np
     """The JSON part, then each binary tensor."""
     outputs, buffers = [], []
     for name, array in zip(request.outputs, results):
-        outputs.append(output := {"name": name, "datatype": protocol.DATATYPES[array.dtype], "shape": array.shape})
+        output: dict[str, Any] = {"name": name, "datatype": protocol.DATATYPES[array.dtype], "shape": array.shape}
+        outputs.append(output)
         if name in request.binary:
             buffers.append(protocol.to_bytes(array))
             output["parameters"] = {"binary_data_size": len(buffers[-1])}

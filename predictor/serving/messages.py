@@ -14,11 +14,12 @@ _MESSAGES = {
     "ServerMetadataResponse": "string name, string version, string* extensions",
     "ModelRequest": "string name, string version",
     "TensorMetadata": "string name, string datatype, int64* shape",
-    "ModelMetadataResponse": "string name, string* versions, string platform, TensorMetadata* inputs, TensorMetadata* outputs",
+    "ModelMetadataResponse": "string name, string* versions, string platform, TensorMetadata* inputs, "
+    "TensorMetadata* outputs",
     "Parameter": "bool bool_param, int64 int64_param, string string_param, double double_param, uint64 uint64_param",
     "Entry": "string key, Parameter value",
-    "Contents": "bool* bools, int32* ints, int64* int64s, uint32* uints, uint64* uint64s, float* floats, double* doubles, "
-    "bytes* strings",
+    "Contents": "bool* bools, int32* ints, int64* int64s, uint32* uints, uint64* uint64s, float* floats, "
+    "double* doubles, bytes* strings",
     "Tensor": "string name, string datatype, int64* shape, Entry* parameters, Contents contents",
     "RequestedOutput": "string name, Entry* parameters",
     "ModelInferRequest": "string model_name, string model_version, string id, Entry* parameters, Tensor* inputs, "

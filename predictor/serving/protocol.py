@@ -21,7 +21,14 @@ _DTYPE_NAMES = {
     "FP64": "float64", "BYTES": "object",
 }  # fmt: skip
 DATATYPES = {dtype_named(name): datatype for datatype, name in _DTYPE_NAMES.items()}
-_ELEMENT_TYPES = {"b": {bool}, "i": {int}, "u": {int}, "f": {int, float}, "V": {int, float}, "O": {str}}
+_ELEMENT_TYPES: dict[str, set[type]] = {
+    "b": {bool},
+    "i": {int},
+    "u": {int},
+    "f": {int, float},
+    "V": {int, float},
+    "O": {str},
+}
 
 
 @dataclass(frozen=True)

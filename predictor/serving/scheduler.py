@@ -35,7 +35,7 @@ class _Job:
 
 
 class Scheduler:
-    """A free worker takes the oldest request at once, with any like it that are already waiting. Nothing is held back."""
+    """A free worker takes the oldest request at once, with any like it that are waiting. Nothing is held back."""
 
     def __init__(
         self, model: ONNXRuntimePredictor, workers: int, batching: bool, limits: Limits, metrics: ModelMetrics

@@ -74,7 +74,7 @@ async def _run(service: Service, network: Network, http: _Http) -> None:
     family, *_, address = socket.getaddrinfo(
         network.host or None, network.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
     )[0]
-    listener = socket.create_server(address[:2], family=family, backlog=_MAX_CONNECTIONS)  # type: ignore[arg-type]
+    listener = socket.create_server(address[:2], family=family, backlog=_MAX_CONNECTIONS)
     rpc, rpc_port = _grpc_server(service, network, str(address[0]))
     await rpc.start()
     loop, tasks, stopping = asyncio.get_running_loop(), set(), asyncio.Event()
@@ -85,7 +85,7 @@ async def _run(service: Service, network: Network, http: _Http) -> None:
 
     for name, action in {"SIGTERM": stopping.set, "SIGINT": stopping.set, "SIGHUP": reload}.items():
         if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda *_, action=action: loop.call_soon_threadsafe(action))  # type: ignore[misc]
+            signal.signal(getattr(signal, name), lambda *_, action=action: loop.call_soon_threadsafe(action))
     serving, stop = asyncio.create_task(http.serve([listener])), asyncio.create_task(stopping.wait())
     log("listening", host=address[0], port=listener.getsockname()[1], grpc_port=rpc_port, tls=bool(network.certificate))
     try:

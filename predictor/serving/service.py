@@ -60,7 +60,11 @@ class Service:
                         raise
                     log("reload failed", "error", model=entry.name, version=entry.version, error=str(error))
                     continue
-                details = {"backend": new.platform, "workers": entry.workers, "batching": new.scheduler.batching}
+                details: dict[str, Any] = {
+                    "backend": new.platform,
+                    "workers": entry.workers,
+                    "batching": new.scheduler.batching,
+                }
                 log("model loaded", model=entry.name, version=entry.version, warmed_up=new.is_warm, **details)
                 if old:
                     old.is_replaced = True

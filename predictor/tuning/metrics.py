@@ -55,7 +55,7 @@ def mask(want: Results, got: Results) -> float:
 
 
 def boxes(want: Results, got: Results) -> float:
-    """For rows of (class, score, x1, y1, x2, y2): the share of confident boxes on either side that the other has too."""
+    """For rows of (class, score, x1, y1, x2, y2): the share of confident boxes on either side that the other has."""
     found = []
     for a, b in _pairs(want, got):
         low, high = np.maximum(a[:, None, 2:4], b[:, 2:4]), np.minimum(a[:, None, 4:6], b[:, 4:6])

@@ -19,7 +19,7 @@ PRECISIONS = ("fp32", "bf16", "fp16", "int8", "int8-dynamic")
 
 @dataclass(frozen=True)
 class Plan:
-    """A JSON file. An int8 plan has its quantised graph beside it, as NAME.onnx, so that no later release must remake it."""
+    """A JSON file. An int8 plan has its quantised graph beside it, so that no later release must remake it."""
 
     model_digest: str
     provider: str

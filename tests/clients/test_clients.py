@@ -46,7 +46,7 @@ CLIENTS = {
         import cv2, paddlex
         (found,) = paddlex.create_model("PP-OCRv4_mobile_det", model_dir=det).predict(page)
         boxes = found["dt_polys"]
-        crops = [cv2.imread(page)[box[:, 1].min() : box[:, 1].max(), box[:, 0].min() : box[:, 0].max()] for box in boxes]
+        crops = [cv2.imread(page)[b[:, 1].min() : b[:, 1].max(), b[:, 0].min() : b[:, 0].max()] for b in boxes]
         readings = list(paddlex.create_model("PP-OCRv4_mobile_rec", model_dir=rec).predict(crops))
         texts, scores = ([reading[key] for reading in readings] for key in ("rec_text", "rec_score"))
     """,

@@ -110,8 +110,8 @@ def test_a_model_given_as_bytes_never_reaches_the_disk(dense, cache_folder, tmp_
         folder, temporary = map(pathlib.Path, sys.argv[1:])
         seen = []
         def look(stage):
-            seen.extend((path.is_symlink(), path.name) for path in temporary.rglob("*") if path.is_symlink() or path.is_file())
-        config = predictor.Config((folder / "inference.json").read_bytes(), (folder / "inference.pdiparams").read_bytes())
+            seen.extend((p.is_symlink(), p.name) for p in temporary.rglob("*") if p.is_symlink() or p.is_file())
+        config = predictor.Config(*((folder / f"inference.{end}").read_bytes() for end in ("json", "pdiparams")))
         with c.reporting_progress(look):
             predictor.create_predictor(config)
         print(sorted({is_link for is_link, _ in seen}))

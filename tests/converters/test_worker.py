@@ -129,7 +129,7 @@ def test_a_warm_start_imports_no_converter(dense):
     code = """
         import sys, predictor
         predictor.create_predictor(predictor.Config(sys.argv[1]))
-        print([name for name in ("paddle", "paddle2onnx", "onnx", "onnx_ir", "filelock", "typer") if name in sys.modules])
+        print([m for m in ("paddle", "paddle2onnx", "onnx", "onnx_ir", "filelock", "typer") if m in sys.modules])
     """
     assert script(code, dense) == "[]"
 

@@ -51,6 +51,7 @@ def test_convert_writes_standard_onnx(cli, convnet, tmp_path):
     (got,) = ort.InferenceSession("m.onnx", providers=["CPUExecutionProvider"]).run(None, {"x0": image})
     np.testing.assert_allclose(got, load(convnet).run([image])[0], atol=1e-5)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["image.npy", "m.onnx"]
+    assert cli("check", "m.onnx", "--samples", "image.npy", "--json")["converts"]
 
 
 def test_convert_loses_nothing(cli, dense, unconvertible, tmp_path):

@@ -11,7 +11,10 @@ from tests.models import load, script
 from tests.oracle import export, floats, weight
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-LOAD = "import os, sys, time, numpy as np, predictor\nload = lambda: predictor.create_predictor(predictor.Config(sys.argv[1]))\n"
+LOAD = (
+    "import os, sys, time, numpy as np, predictor\n"
+    "load = lambda: predictor.create_predictor(predictor.Config(sys.argv[1]))\n"
+)
 
 
 def run(code, model, **options):

@@ -35,10 +35,12 @@ class DiesOnce(BatchPredictor):
         return super().__call__(batch)
 
 def run(model, rows, callable):
-    data = ray.data.range(rows, override_num_blocks=8).map(lambda row: row | {"features": np.float32([row["id"], 1, -1, row["id"] % 2])})
+    data = ray.data.range(rows, override_num_blocks=8)
+    data = data.map(lambda row: row | {"features": np.float32([row["id"], 1, -1, row["id"] % 2])})
     arguments = {"shipment": ray.put(ship(AnalysisConfig(model))), "columns": {"x0": "features"}, "keep": ["id"]}
     pool = ray.data.ActorPoolStrategy(size=2)
-    found = data.map_batches(callable, fn_constructor_kwargs=arguments, batch_size=16, compute=pool, num_cpus=2).take_all()
+    found = data.map_batches(callable, fn_constructor_kwargs=arguments, batch_size=16, compute=pool, num_cpus=2)
+    found = found.take_all()
     return sorted((int(row["id"]), row["fetch_name_0"].tolist()) for row in found)
 
 try:
@@ -46,7 +48,8 @@ try:
     serve.start(http_options={"host": "127.0.0.1", "port": int(port)}, proxy_location="HeadOnly")
     serve.run(deployment({"m": AnalysisConfig(dense)}, num_replicas=2))
     body = {"inputs": [{"name": "x0", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}]}
-    found["served"] = json.load(urllib.request.urlopen(f"http://127.0.0.1:{port}/v2/models/m/infer", json.dumps(body).encode()))
+    url = f"http://127.0.0.1:{port}/v2/models/m/infer"
+    found["served"] = json.load(urllib.request.urlopen(url, json.dumps(body).encode()))
     print("RESULT" + json.dumps(found))
 finally:
     serve.shutdown()

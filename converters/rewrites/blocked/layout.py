@@ -157,7 +157,7 @@ class _Layout:
             return [x.holding(result).var(g)]
 
         if not _same_batch(x, gate):
-            return x.from_blocks(*broadcast(), (extent_of(node.out)[0], *x.extent[1:]))
+            return x.from_blocks(broadcast()[0], (extent_of(node.out)[0], *x.extent[1:]))
         if x.extent[0] not in self._is_single:
             self._is_single[x.extent[0]] = g.Equal(x.var(g).size(0), 1).value
         (product,) = g.cond(Var(g, self._is_single[x.extent[0]]), as_kernel, broadcast)

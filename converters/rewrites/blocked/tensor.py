@@ -45,8 +45,8 @@ class Blocked:
     def lies_like(self, other: Blocked) -> bool:
         return self.width == other.width and np.array_equal(self.positions, other.positions)
 
-    def holding(self, x: Var, **changes: Any) -> Blocked:
-        result = replace(self, value=x.value, **{"origin": None} | changes)
+    def holding(self, x: Var, origin: Any = None, **changes: Any) -> Blocked:
+        result = replace(self, value=x.value, origin=origin, **changes)
         batch, height, width = (size if isinstance(size, int) else None for size in result.extent)
         x.value.type, x.value.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape([batch, result.width, height, width])
         return result

@@ -85,7 +85,7 @@ class _Finder:
             return _Existing(lambda: _ours("predictor")).spec(name)
         if name == "paddle":
             self._paddle = self._paddle if "paddle" in sys.modules else _LazyPaddle(PathFinder.find_spec(name))
-            return self._paddle and self._paddle.spec
+            return self._paddle.spec if self._paddle else None
         if top == "paddle" and self._paddle and self._paddle.load() and name in sys.modules:
             module = sys.modules.pop(name)  # Loading Paddle loaded it; left there, it would be run a second time.
             return _Existing(lambda: module).spec(name)
@@ -152,7 +152,7 @@ class _LazyPaddle:
     def exec_module(self, module: ModuleType) -> None:
         self._module = module
         cuda = _Part(self, "paddle.device.cuda", device_count=_gpus)
-        self._stand_ins = _CUDA_ANSWERS | {
+        self._stand_ins: dict[str, object] | None = _CUDA_ANSWERS | {
             "device": _Part(self, "paddle.device", cuda=cuda, **_CUDA_ANSWERS),
             "enable_static": self._enable_static,
         }

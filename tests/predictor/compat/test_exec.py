@@ -87,7 +87,8 @@ def test_the_rest_of_paddle_loads_on_demand(execute, reach):
         assert "paddle.base" in sys.modules
         from paddle import inference, nn
         assert sys.modules["paddle.nn"] is nn and nn.functional is sys.modules["paddle.nn.functional"]
-        print(nn.functional.relu(paddle.to_tensor([-1.0, 2.0])).tolist(), inference.Config.__name__, inference.__version__)
+        positive = nn.functional.relu(paddle.to_tensor([-1.0, 2.0]))
+        print(positive.tolist(), inference.Config.__name__, inference.__version__)
     """
     assert execute(code).startswith("[0.0, 2.0] AnalysisConfig 0.")
 
