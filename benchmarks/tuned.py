@@ -8,11 +8,13 @@ Tuning sees one set of samples; the agreement that is printed comes from another
 from __future__ import annotations
 
 import contextlib
+import functools
 import random
 import sys
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
@@ -66,15 +68,18 @@ def photographs(seed: int) -> Feeds:
     }
 
 
-def passages(seed: int) -> Feeds:
-    """Each four seeds share a topic of a few words, so that a passage has near neighbours."""
+@functools.cache
+def _tokenizer() -> Any:
     from tokenizers import Tokenizer
 
+    return Tokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").compile()
+
+
+def passages(seed: int) -> Feeds:
+    """Each four seeds share a topic of a few words, so that a passage has near neighbours."""
     topic, rng = random.Random(seed // 4).sample(WORDS, 4), random.Random(seed)
     text = " ".join(f"The {rng.choice(topic)} is near the {rng.choice(topic + WORDS[:2])}." for _ in range(30))
-    return {
-        "input_ids": np.array([Tokenizer.from_pretrained("sentence-transformers/all-MiniLM-L6-v2").encode(text).ids])
-    }
+    return {"input_ids": np.array([_tokenizer().encode(text).ids], np.int64)}
 
 
 # (label, samples, metric, how many to tune on and to judge on)
@@ -135,5 +140,8 @@ def measure(model: str, scratch: Path) -> list[str]:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as temporary:
-        rows = [measure(model, Path(temporary)) for model in sys.argv[1:] or TASKS]
+        rows = []
+        for model in sys.argv[1:] or TASKS:
+            rows.append(measure(model, Path(temporary)))
+            print(rows[-1], file=sys.stderr)
     print(reporting.markdown(["Model", "Metric", "Plan", "Best fp32 peer, ms", "Tuned", "OpenVINO's int8"], rows))

@@ -14,6 +14,7 @@ from converters.rewrites.affine import as_affine, weights_of
 from converters.rewrites.engine import Node, is_float32, maker, try_rule, users
 
 Ranges = Mapping[str, tuple[float, float]]  # By the name of a value.
+Grid = tuple[np.float32, np.uint8]  # The step and the zero point.
 
 
 def layers(graph: ir.Graph, op_types: Collection[str] = ("Conv", "MatMul")) -> list[Node]:
@@ -38,6 +39,9 @@ def edges(layer: Node, with_result: bool) -> list[ir.Value]:
 def quantize_static(graph: ir.Graph, ranges: Ranges, keep: Collection[str], with_results: bool) -> None:
     """In the QuantizeLinear and DequantizeLinear form. Layers named in `keep` stay float."""
     chosen = [layer for layer in layers(graph) if name_of(layer) not in keep]
+    # Left to itself, ONNX Runtime joins a product with its bias first, and then dequantises the weights at every run.
+    products = [(x, _grid(*ranges[x[0].value.name or ""])) for x in chosen if with_results and x.op_type == "MatMul"]
+    chosen = [layer for layer in chosen if not with_results or layer.op_type == "Conv"]
     tensors = {value: _grid(*ranges[value.name or ""]) for layer in chosen for value in edges(layer, with_results)}
     if with_results:  # A maximum of 8-bit values is one of them, so the pool needs no grid of its own.
         for raw in graph:
@@ -48,15 +52,21 @@ def quantize_static(graph: ir.Graph, ranges: Ranges, keep: Collection[str], with
         _round_trip(graph, value, *grid)
     for layer in chosen:
         try_rule(functools.partial(_with_int8_weights, step=steps[name_of(layer)]), layer.raw)
+    for layer, grid in products:
+        _quantize_product(layer, grid)
 
 
 def quantize_dynamic(graph: ir.Graph, keep: Collection[str]) -> None:
     """Matrix products find their input's range at each run. It is the whole batch's, so rows affect each other."""
     for layer in layers(graph, ["MatMul"]):
         if name_of(layer) not in keep:
-            readers = users(layer.out)
-            has_bias = len(readers) == 1 and readers[0].op_type == "Add" and as_affine(readers[0], -1)
-            try_rule(_dynamic_product, readers[0].raw if has_bias else layer.raw)
+            _quantize_product(layer, None)
+
+
+def _quantize_product(layer: Node, grid: Grid | None) -> None:
+    readers = users(layer.out)
+    has_bias = len(readers) == 1 and readers[0].op_type == "Add" and as_affine(readers[0], -1)
+    try_rule(functools.partial(_integer_product, grid=grid), readers[0].raw if has_bias else layer.raw)
 
 
 def _weights(node: Node) -> np.ndarray | None:
@@ -66,7 +76,7 @@ def _weights(node: Node) -> np.ndarray | None:
     return weight if weight is not None and weight.ndim == 2 and is_float32(node.out) else None
 
 
-def _grid(low: float, high: float) -> tuple[np.float32, np.uint8]:
+def _grid(low: float, high: float) -> Grid:
     low, high = min(low, 0.0), max(high, 0.0)
     step = (high - low) / 255 or 1.0
     return np.float32(step), np.uint8(round(-low / step))
@@ -103,11 +113,15 @@ def _with_int8_weights(g: Builder, layer: Node, step: np.float32) -> Var:
     return layer.on(layer[0], restored(integers, steps, 0), restored(whole_bias, steps * step, 0))
 
 
-def _dynamic_product(g: Builder, node: Node) -> Var | None:
+def _integer_product(g: Builder, node: Node, grid: Grid | None) -> Var | None:
     shift = as_affine(node, -1) if node.op_type == "Add" else None
     product = maker(shift.x, "MatMul") if shift else node
     if product is None:
         return None
     integers, steps = _int8(product[1].known("the weights"), 1)
     bias = shift and nodes.constant(np.broadcast_to(shift.bias, len(steps)).astype(np.float32))
-    return g.DynamicQuantizeMatMul(product[0], integers, steps, None, bias, domain="com.microsoft")
+    if grid is None:
+        return g.DynamicQuantizeMatMul(product[0], integers, steps, None, bias, domain="com.microsoft")
+    step, zero = grid
+    x = g.QuantizeLinear(product[0], step, zero)
+    return g.MatMulIntegerToFloat(x, integers, step, steps, zero, None, bias, domain="com.microsoft")

@@ -1,6 +1,7 @@
 import json
 
 import numpy as np
+import onnx
 import paddle
 import pytest
 
@@ -71,6 +72,19 @@ def test_a_sensitive_layer_stays_in_float32(tmp_path, preferring):
     assert (plan.precision, len(plan.float_layers)) == ("int8-dynamic", 1)
     assert is_proved(load(tmp_path))
     assert not is_proved(load(tmp_path, ("set_tuning_plan", plan)))
+
+
+def test_a_calibrated_linear_layer_runs_in_integers(tmp_path, preferring):
+    preferring("int8")
+    model = export(tmp_path, lambda x: x @ weight(floats(16, 8)) + weight(floats(8)), floats(4, 16))
+    samples = [{"x0": floats(64, 16, seed=seed)} for seed in range(8)]
+    plan = tune(model, samples, min_agreement=0.9)
+    assert [n.op_type for n in onnx.load_from_string(plan.graph).graph.node][:2] == [
+        "QuantizeLinear",
+        "MatMulIntegerToFloat",
+    ]
+    want, got = ([m.run(x) for x in samples] for m in (load(model), load(model, ("set_tuning_plan", plan))))
+    assert 1e-4 < metrics.relative_error(want, got) < 0.05
 
 
 def test_an_onnx_model(convnet, tmp_path, preferring):
