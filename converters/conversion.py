@@ -71,4 +71,4 @@ def _convert_in_worker(source: PaddleSource, options: ConversionOptions) -> Conv
         with shared_worker(options.interpreter) as worker:
             return worker.exchange(job, options.time_limit, options.verbose, _listener.get())
     except ChildDiedError as error:
-        return ConvertedModel(ConversionReport(failure=f"the converter {error}"))
+        return ConvertedModel(ConversionReport(failure=str(error)))

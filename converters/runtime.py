@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from converters import forks
 from converters.converted import ALIGNMENT, WEIGHTS_FILE, Buffer
 
 CPU = "CPUExecutionProvider"
@@ -36,6 +37,7 @@ def open_session(
         options.add_external_initializers_from_files_in_memory([WEIGHTS_FILE], [weights], [len(weights)])
     model = str(graph) if isinstance(graph, Path) else bytes(graph)
     session = ort.InferenceSession(model, options, providers=providers, enable_fallback=False)
+    forks.protect(session)
     session._model_bytes = None  # A second copy of the model, kept only to retry on another provider.
     session._weights = weights
     if is_mapped and hasattr(mmap, "MADV_DONTNEED"):  # The session has its own copy now.

@@ -8,7 +8,6 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from converters.errors import ChildDiedError
 from converters.files import PaddleSource
 from converters.report import ConversionReport
 from converters.worker.client import Worker
@@ -51,8 +50,7 @@ class PaddleEngine:
                 finally:
                     cancellation.interrupt = None
         except RuntimeError as error:
-            cause = f"Paddle {error}" if isinstance(error, ChildDiedError) else f"The model failed on Paddle: {error}"
-            raise cancellation.reason or RunError(cause) from None
+            raise cancellation.reason or RunError(f"The model failed on Paddle: {error}") from None
         return outputs if wanted is None else [outputs[index] for index in wanted]
 
     def shrink(self, budget: int | None, evacuate: Callable[[], None]) -> int:

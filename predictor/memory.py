@@ -60,16 +60,10 @@ class Arena:
 
     def forget(self) -> None:
         """After a fork: another thread may have held the arena's lock, so the child starts a new one."""
-        leak(self._session)
         self.floor, self._lock, self._session = None, threading.Lock(), None
 
 
 arena = Arena()
-
-
-def leak(session: ort.InferenceSession | None) -> None:
-    """For a session inherited through fork. Its threads stayed behind, and freeing it would wait for them for ever."""
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(session))
 
 
 def release_arena(session: ort.InferenceSession, name: str) -> None:

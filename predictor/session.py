@@ -20,7 +20,7 @@ from converters.report import ConversionReport
 from predictor.binding import Device, DeviceArray, on_host, run_bound
 from predictor.cancellation import Cancellation
 from predictor.errors import RunError
-from predictor.memory import arena, leak, resident_bytes
+from predictor.memory import arena, resident_bytes
 from predictor.settings import LOG_LEVELS, OPTIMIZATION_LEVELS, Settings
 from predictor.specs import ModelMetadata, session_specs
 from predictor.splitting import BatchSplitter
@@ -152,7 +152,6 @@ class OrtEngine:
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()
-        leak(self._session)
         self._session = None
 
 

@@ -46,6 +46,7 @@ def test_resources_level_off(convnet):
 
 def test_ctrl_c_during_a_run_leaves_the_predictor_usable(counter):
     model = load(counter)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
     threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
     with pytest.raises(KeyboardInterrupt):
         while True:

@@ -47,7 +47,7 @@ class Worker:
             )
         except OSError as error:
             shutil.rmtree(scratch)
-            raise ChildDiedError(f"could not start: {error}") from None
+            raise ChildDiedError(f"The worker could not start: {error}") from None
         assert self.process.stdin and self.process.stdout
         self._channel = Channel(self.process.stdout, self.process.stdin)
         self.stop = weakref.finalize(self, _stop, self.process, self._log, scratch)
@@ -80,7 +80,7 @@ class Worker:
         except (EOFError, OSError):
             cause = f"ran past its time limit of {time_limit:g} s" if expired.is_set() else self._cause_of_death()
             self.stop()
-            raise ChildDiedError(f"{cause} while {self._stage}") from None
+            raise ChildDiedError(f"The worker {cause} while {self._stage}") from None
         except BaseException:  # Ctrl-C: the job would go on, and answer the next request.
             self.stop()
             raise
@@ -120,7 +120,7 @@ class Worker:
         last_words = self._read_log().strip().rpartition("\n")[2]
         if "ModuleNotFoundError" in last_words:
             return (
-                f"is not installed ({last_words}). It needs paddlepaddle and paddle2onnx on Python 3.11 or 3.12; "
+                f"lacks a package ({last_words}). It needs paddlepaddle and paddle2onnx on Python 3.11 or 3.12; "
                 "PADDLE_ORT_PYTHON can name another interpreter that has paddle-ort. It stopped"
             )
         cause = describe_exit(_SIGNAL_BASE - status if status > _SIGNAL_BASE else status)

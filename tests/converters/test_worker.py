@@ -136,6 +136,6 @@ def test_a_warm_start_imports_no_converter(dense):
 
 def test_an_interpreter_that_cannot_convert_says_so(dense, tmp_path):
     python("-m", "venv", "--without-pip", tmp_path)
-    with pytest.raises(ConversionError, match=r"not installed.*PADDLE_ORT_PYTHON"):
+    with pytest.raises(ConversionError, match=r"lacks a package.*PADDLE_ORT_PYTHON"):
         load(dense, ("set_conversion_python", tmp_path / "bin" / "python"))
     assert load(dense, ("set_conversion_python", sys.executable)).backend == "onnxruntime"

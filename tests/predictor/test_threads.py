@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from predictor import AnalysisConfig, InputError, RunError, create_predictor
-from tests.models import dense_answer, load, through_handles
+from tests.models import dense_answer, load, script, through_handles
 from tests.oracle import assert_same, floats
 
 
@@ -122,6 +122,22 @@ def test_a_predictor_works_in_a_child_process(convnet, start):
         busy.result()
     assert child.exitcode == 0
     assert_same(model.run([floats(1, 3, 40, 40)]), expected)
+
+
+def test_a_child_that_collects_a_dropped_predictor_does_not_hang(dense):
+    code = """
+        import gc, os, signal, sys, time
+        os.register_at_fork(after_in_child=lambda: (signal.alarm(10), gc.collect()))  # Before any hook of ours.
+        import predictor
+        gc.disable()
+        cycle = [predictor.create_predictor(predictor.Config(sys.argv[1]))]
+        cycle.append(cycle)
+        del cycle
+        time.sleep(0.1)  # Until the session's threads wait.
+        if child := os.fork():
+            print(os.waitpid(child, 0)[1])
+    """
+    assert script(code, dense) == "0"
 
 
 @pytest.mark.filterwarnings("ignore::predictor.FallbackWarning")
