@@ -56,7 +56,7 @@ def probe_series(inputs: Sequence[Input]) -> list[Iterator[Feeds]]:
 def _series(inputs: Sequence[Input], sizes: list[_Sizes], seed: int) -> Iterator[Feeds]:
     rng = np.random.default_rng(seed)
     counted = any(item.kind == "counts" for item in inputs)
-    has_ints = any(item.type.dtype.kind in "iu" and item.kind == "plain" for item in inputs)
+    has_ints = any(item.type.dtype.kind in "iu" and item.kind in ("plain", "indices") for item in inputs)
     layouts = dict.fromkeys(tuple(_shape(item, guess, counted) for item in inputs) for guess in sizes)
     for shapes, values in itertools.product(layouts, _VALUES if has_ints else _VALUES[:2]):
         by_input = dict(zip(inputs, shapes))

@@ -53,6 +53,12 @@ def test_a_lowering_switched_off_is_caught_and_named(operator, tmp_path):
     assert (found.status, found.diverges_at.operator) == ("mismatch", f"pd_op.{operator}")
 
 
+def test_probes_find_indices_that_fit_a_small_tensor(tmp_path):
+    inputs = floats(2, 2), ints(5, high=2), ints(5, high=2), floats(5)
+    export(tmp_path, lambda x, i, j, v: paddle.index_put(x, [i, j], v, True), *inputs, dynamic=[(), (0,), (0,), (0,)])
+    assert report_of(tmp_path).verification.status == "verified"
+
+
 @pytest.mark.parametrize(
     ("repair", "function"),
     [("narrow_float_attributes", lambda x: F.leaky_relu(x, 0.3)), ("correct_result_types", lambda x: x.equal_all(x))],
