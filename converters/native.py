@@ -16,6 +16,11 @@ from converters.program import BFLOAT16
 ConfigCall = tuple[str, tuple[Any, ...], dict[str, Any]]
 
 
+def die_at_once_on_a_crash() -> None:
+    """Paddle's handler allocates to print a trace, so it waits for ever when the crash was inside malloc."""
+    paddle.disable_signal_handler()
+
+
 def create_native(program: Path, params: Path, threads: int = 1, calls: Sequence[ConfigCall] = ()) -> Any:
     """`calls` are a user's own, for something that only Paddle has."""
     config = inference.Config(str(program), str(params) if params.stat().st_size else "")

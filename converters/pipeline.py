@@ -40,6 +40,7 @@ _HALF_TOLERANCE = 0.1  # Of a value, or a tenth of that of its tensor's largest.
 def warm_up() -> None:
     """Pays once for what every job would otherwise set up after its fork."""
     Builder().Abs(placeholder(np.int64, [1]))
+    native.die_at_once_on_a_crash()
     block_size()
     legacy.program_version()
 

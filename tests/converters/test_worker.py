@@ -1,10 +1,12 @@
 import os
+import re
 import signal
 import subprocess
 import sys
 import textwrap
 import threading
 import time
+from pathlib import Path
 
 import psutil
 import pytest
@@ -50,6 +52,13 @@ def test_an_abort_becomes_an_exception(dense):
     with pytest.raises(ConversionError, match="SIGABRT while building the graph"):
         load(dense, ("register_lowering", "matmul", lambda *_: os.abort()))
     assert load(dense, "disable_cache").backend == "onnxruntime"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_no_handler_can_turn_a_crash_into_a_hang(dense):
+    load(dense, "disable_cache")
+    caught = int(re.findall(r"SigCgt:\s*(\w+)", Path(f"/proc/{worker_pid()}/status").read_text())[0], 16)
+    assert [number for number in (signal.SIGABRT, signal.SIGSEGV) if caught >> (number - 1) & 1] == []
 
 
 def test_a_hang_meets_the_time_limit(dense):
