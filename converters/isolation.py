@@ -19,6 +19,7 @@ from converters.errors import ChildDiedError
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
+_MFD_CLOEXEC = 1
 
 
 def isolated(function: Callable[..., T], *args: Any, seconds: int = 0) -> T:
@@ -94,9 +95,16 @@ def memory_files(files: dict[str, Any]) -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="paddle-ort-") as folder, contextlib.ExitStack() as stack:
         for name, data in files.items():
             path = Path(folder, name)
-            if hasattr(os, "memfd_create"):
-                descriptor = os.memfd_create(name)
+            if sys.platform == "linux":
+                descriptor = memory_descriptor()
                 stack.callback(os.close, descriptor)
                 path.symlink_to(f"/proc/self/fd/{descriptor}")
             path.write_bytes(data)
         yield Path(folder)
+
+
+def memory_descriptor() -> int:
+    """Linux only. From libc, since some builds of Python, such as conda's, lack os.memfd_create."""
+    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"paddle-ort", _MFD_CLOEXEC)) < 0:
+        raise OSError(ctypes.get_errno(), "Cannot make a file in memory")
+    return descriptor

@@ -38,7 +38,8 @@ def test_resources_level_off(convnet):
         from benchmarks.endurance import soak
         print(json.dumps(soak(predictor.create_predictor(predictor.Config(sys.argv[1])), 6000, 6)))
     """
-    wrong, levels = json.loads(script(code, convnet))
+    # One malloc heap: with one for each thread, RSS wanders by 20 MB either way, which would hide a leak.
+    wrong, levels = json.loads(script(code, convnet, env={"MALLOC_ARENA_MAX": "1"}))
     assert wrong == 0
     assert levels[-1][1:] == levels[1][1:]
     assert levels[-1][0] <= levels[1][0] + 8

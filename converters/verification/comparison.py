@@ -146,10 +146,11 @@ class Comparison:
             for name, x in self.feeds.items()
         }
         try:
-            moved = self.paddle.run(feeds, self.seconds, taps)
+            moved, again = (self.paddle.run(given, self.seconds, taps) for given in (feeds, self.feeds))
         except RunFailed:
             return [0.0] * len(want)
-        return [_moved_by(other, array) for other, array in zip(moved, want)]
+        # What moves with the inputs unchanged is random, and says nothing of rounding.
+        return [0.0 if _moved_by(same, x) else _moved_by(other, x) for other, same, x in zip(moved, again, want)]
 
 
 def _moved_by(other: np.ndarray, array: np.ndarray) -> float:

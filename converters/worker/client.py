@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import IO, Any
 
 from converters.errors import ChildDiedError
-from converters.isolation import describe_exit, unwrap
+from converters.isolation import describe_exit, memory_descriptor, unwrap
 from converters.worker.channel import Channel
 
 IDLE_SECONDS = 15.0
@@ -192,10 +192,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def _anonymous_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):  # Paddle's messages can quote a model that must not reach the disk.
+    if sys.platform == "linux":  # Paddle's messages can quote a model that must not reach the disk.
         import fcntl
 
-        descriptor = os.memfd_create("log")
+        descriptor = memory_descriptor()
         fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_APPEND)
         return os.fdopen(descriptor, "r+b", 0)
     return tempfile.TemporaryFile("a+b", 0)

@@ -42,10 +42,11 @@ def test_the_report_names_the_operator_and_its_place(unconvertible):
 
 def test_one_warning_says_why_and_bytes_work(unconvertible):
     config = AnalysisConfig((unconvertible / "inference.json").read_bytes())
+    expected = paddle_outputs(unconvertible, feeds(0))
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         model = create(config)
-        assert_same(model.clone().run(feeds(0)), paddle_outputs(unconvertible, feeds(0)))
+        assert_same(model.clone().run(feeds(0)), expected)
     assert [("eigh" in str(item.message), item.filename) for item in caught] == [(True, __file__)]
     assert model.backend == "paddle"
     child = psutil.Process(model.engine._pid)
