@@ -83,9 +83,14 @@ def static_branch(x):
 
 
 def nested(x, n):
-    for i in range(n):
-        for j in range(i):
+    # Not `for` inside `for`: on that, Paddle's exporter fails or crashes in about one heap layout of fifty.
+    i = paddle.zeros([], "int64")
+    while i < n:
+        j = paddle.zeros([], "int64")
+        while j < i:
             x = x + j.astype("float32")
+            j = j + 1
+        i = i + 1
     return x
 
 
