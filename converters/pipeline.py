@@ -122,7 +122,7 @@ class _Conversion:
             probe_graph,
             _HALF_TOLERANCE if self._options.half else 0.0,
         )
-        converted.report.verification = verifier.verify(self._options.samples)
+        converted.report.verification = verifier.verify(self._options.samples, "winograd" in converted.report.rewrites)
         return converted if converted.report else ConvertedModel(converted.report)
 
     def _build(

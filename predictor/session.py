@@ -64,7 +64,7 @@ def open_model(model: Model, settings: Settings, providers: Sequence[Any] = (run
 def _splitter_for(model: Model, settings: Settings, session: ort.InferenceSession) -> BatchSplitter | None:
     """Only for small models: large layers share out well, and a second session would copy their weights."""
     threads = settings.intra_op_threads
-    if not isinstance(model, ConvertedModel) or len(model.weights) > SMALL_BYTES or threads == 1:
+    if not isinstance(model, ConvertedModel) or len(model.weights) > SMALL_BYTES:
         return None
     if (
         settings.target != "cpu"

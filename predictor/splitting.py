@@ -1,4 +1,4 @@
-"""Runs the parts of a batch side by side, one thread each.
+"""Runs the parts of a batch side by side, one thread each, and large images one after another.
 
 A small network's operators take microseconds, so threads that share every one of them mostly wait for each other.
 """
@@ -17,7 +17,10 @@ import numpy as np
 import onnxruntime as ort
 
 _MIN_INPUT_BYTES = 2**18  # Less is done before another thread has woken.
+_PIECE_BYTES = 2**20  # Of images. The feature maps of much more than this do not stay in the processor's cache.
 _RUNS_BEFORE = 2  # A short-lived process should not pay for the second session.
+
+Run = Callable[..., list[Any]]
 
 
 class BatchSplitter:
@@ -31,50 +34,65 @@ class BatchSplitter:
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         weakref.finalize(self, _stop, self._jobs, threads - 1)
 
-    def run(self, whole: Callable[..., list[Any]], names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
+    def run(self, whole: Run, names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
         """`whole` runs it unsplit."""
-        rows = self._rows(feeds)
-        if not rows or not self._busy.acquire(blocking=False):  # With runs in other threads, the cores are taken.
+        rows, size = _rows_and_bytes(feeds)
+        if rows < 2 or size < _MIN_INPUT_BYTES:
             return whole(names, feeds, options)
+        if self._suitable_runs >= _RUNS_BEFORE:
+            with contextlib.suppress(Exception):  # The whole batch then gives its own answer, or its own error.
+                step = max(1, _PIECE_BYTES * rows // size) if any(x.ndim > 3 for x in feeds.values()) else rows
+                parts = self._in_parts(whole, names, feeds, options, rows, step)
+                return parts[0] if len(parts) == 1 else [np.concatenate(pieces) for pieces in zip(*parts)]
+        outputs = whole(names, feeds, options)
+        # Joining the parts' results is a copy, which large ones do not repay.
+        self._suitable_runs += sum(x.nbytes for x in outputs) <= size / 2
+        return outputs
+
+    def _in_parts(
+        self, whole: Run, names: list[str], feeds: dict[str, Any], options: Any, rows: int, step: int
+    ) -> list[list[Any]]:
+        """The results of each piece of `step` rows or fewer."""
+
+        def run_share(run: Run, start: int, end: int) -> list[list[Any]]:
+            cuts = itertools.pairwise([*range(start, end, step), end])
+            return [run(names, {name: x[first:last] for name, x in feeds.items()}, options) for first, last in cuts]
+
+        is_even = rows % self._threads == 0 or rows > 4 * self._threads
+        # With runs in other threads, the cores are taken.
+        if self._threads == 1 or not is_even or not self._busy.acquire(blocking=False):
+            return run_share(whole, 0, rows)
         try:
-            if self._suitable_runs >= _RUNS_BEFORE:
-                with contextlib.suppress(Exception):  # The whole batch then gives its own answer, or its own error.
-                    return self._split(names, feeds, options, rows)
-            outputs = whole(names, feeds, options)
-            # Joining the parts' results is a copy, which large ones do not repay.
-            self._suitable_runs += sum(x.nbytes for x in outputs) <= sum(x.nbytes for x in feeds.values()) / 2
-            return outputs
+            run = self._single_threaded()._sess.run
+            first, *others = itertools.pairwise(rows * k // self._threads for k in range(self._threads + 1))
+            replies: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in others]
+            for share, reply in zip(others, replies):
+                self._jobs.put((reply, run_share, run, *share))
+            try:
+                results = run_share(run, *first)
+            finally:
+                finished = [reply.get() for reply in replies]
         finally:
             self._busy.release()
+        if failure := next((item for item in finished if isinstance(item, Exception)), None):
+            raise failure
+        return list(itertools.chain(results, *finished))
 
-    def _rows(self, feeds: dict[str, Any]) -> int:
-        size = rows = 0
-        for array in feeds.values():
-            if rows and len(array) != rows:
-                return 0
-            size, rows = size + array.nbytes, len(array)
-        is_even = rows % self._threads == 0 or rows > 4 * self._threads
-        return rows if is_even and size >= _MIN_INPUT_BYTES else 0
-
-    def _split(self, names: list[str], feeds: dict[str, Any], options: Any, rows: int) -> list[Any]:
+    def _single_threaded(self) -> ort.InferenceSession:
         if self._session is None:
             self._session = self._open_session()
             for _ in range(self._threads - 1):
                 threading.Thread(target=_serve, args=(self._jobs,), name="paddle-ort batch", daemon=True).start()
-        run, bounds = self._session._sess.run, [rows * k // self._threads for k in range(self._threads + 1)]
-        first, *others = (
-            {name: x[start:end] for name, x in feeds.items()} for start, end in itertools.pairwise(bounds)
-        )
-        replies: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in others]
-        for part, reply in zip(others, replies):
-            self._jobs.put((reply, run, names, part, options))
-        try:
-            results = [run(names, first, options)]
-        finally:
-            finished = [reply.get() for reply in replies]
-        if failure := next((item for item in finished if isinstance(item, Exception)), None):
-            raise failure
-        return [np.concatenate(parts) for parts in zip(*results, *finished)]
+        return self._session
+
+
+def _rows_and_bytes(feeds: dict[str, Any]) -> tuple[int, int]:
+    size = rows = 0
+    for array in feeds.values():
+        if rows and len(array) != rows:
+            return 0, 0
+        size, rows = size + array.nbytes, len(array)
+    return rows, size
 
 
 def _serve(jobs: queue.SimpleQueue[Any]) -> None:

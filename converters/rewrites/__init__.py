@@ -10,13 +10,19 @@ import onnx_ir as ir
 from converters import graphs
 from converters.options import Target
 from converters.rewrites import activations, affine, attention, cuda, shapes, upsampling
-from converters.rewrites.blocked.layout import keep_blocked
+from converters.rewrites.blocked import tokens
+from converters.rewrites.blocked.layout import BlockedLayout
+from converters.rewrites.blocked.machine import block_size
+from converters.rewrites.blocked.winograd import use_winograd
 from converters.rewrites.denormals import zero_denormal_weights
-from converters.rewrites.engine import Rule, apply_rules
+from converters.rewrites.engine import Pass, Rule, apply_in_order, apply_rules
+
+Stage = list[Rule] | Pass
 
 
-def stages(target: Target) -> list[list[Rule]]:
-    """Each stage runs until none of its rules applies."""
+def stages(target: Target) -> list[Stage]:
+    """A list of rules runs until none of them applies."""
+    blocked = target == "cpu" and block_size()
     return [
         activations.RULES,  # First: folding would take their constants apart.
         affine.RULES,  # A scale between two convolutions is free in the first, and not always in the second.
@@ -25,9 +31,23 @@ def stages(target: Target) -> list[list[Rule]]:
         [cuda.pointwise_conv_as_matmul] if target == "gpu" else [],
         shapes.RULES,
         # These use ONNX Runtime's own operators, or hide a pattern that other runtimes look for.
+        [attention.project_heads_by_convolution] if blocked else [],
         [attention.fuse_attention, shapes.merge_transposes] if target != "portable" else [],
+        *(_TOKENS if blocked else []),
         [attention.linear_as_gemm, activations.softmax_over_planes] if target == "cpu" else [],
+        *(_BLOCKED if blocked else []),
     ]
+
+
+_TOKENS: list[Stage] = [
+    [tokens.tokens_as_feature_map],
+    Pass("tokens_as_pixels", lambda graph: apply_in_order(graph, tokens.TokensAsPixels())),
+    [affine.fold_into_previous_conv],  # The linear layers' biases.
+]
+_BLOCKED: list[Stage] = [
+    Pass("keep_blocked", lambda graph: apply_in_order(graph, BlockedLayout())),
+    Pass("winograd", use_winograd),
+]
 
 
 def rewrite(graph: ir.Graph, target: Target, skip: Collection[str] = ()) -> dict[str, int]:
@@ -35,7 +55,8 @@ def rewrite(graph: ir.Graph, target: Target, skip: Collection[str] = ()) -> dict
     counts: collections.Counter[str] = collections.Counter()
     graphs.prune(graph)
     for stage in stages(target):
-        apply_rules(graph, [rule for rule in stage if rule.name not in skip], counts)
-    if target == "cpu" and "keep_blocked" not in skip:
-        keep_blocked(graph, counts)
-    return dict(counts)
+        if not isinstance(stage, Pass):
+            apply_rules(graph, [rule for rule in stage if rule.name not in skip], counts)
+        elif stage.name not in skip:
+            counts[stage.name] += stage.run(graph)
+    return dict(+counts)

@@ -1,15 +1,19 @@
-"""Transformers: self-attention as one node, and linear layers with their bias inside the product."""
+"""Transformers: attention in a faster form, and linear layers with their bias inside the product."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from converters.builder import Builder, Var
 from converters.rewrites.affine import as_affine
-from converters.rewrites.engine import Node, is_float32, maker, rule, same
+from converters.rewrites.blocked.tokens import MIN_FEATURES
+from converters.rewrites.engine import Node, is_float32, maker, rule
 from converters.rewrites.sizes import Size, Sizes
+
+_LONG_ATTENTION = 2**19  # Scores in one head, above which they are better never stored.
 
 
 @dataclass
@@ -23,6 +27,25 @@ class _Heads:
     heads: int
     split: Node
     rows: list[Size]  # The first two sizes of the reshape's target.
+
+    def as_split(self, g: Builder) -> Var:
+        """`x` with the model's own idea of the batch and the length."""
+        return self.x if self.rows == [0, 0] else self.split.on(self.x, g.ints(self.split[1][:2], len(self.weight)))
+
+
+class _Attention(NamedTuple):
+    """softmax(q @ k' * scale + mask) @ v"""
+
+    q: _Heads
+    k: _Heads
+    v: _Heads
+    scale: float
+    mask: Var | None
+
+    @property
+    def is_self_attention(self) -> bool:
+        kinds = {(part.x.value, part.heads, part.weight.shape, *part.rows) for part in (self.q, self.k, self.v)}
+        return len(kinds) == 1
 
 
 def _without_scale(x: Var) -> tuple[Var, float]:
@@ -79,33 +102,63 @@ def _heads(x: Var, axes: list[int], sizes: Sizes) -> _Heads | None:
     return _Heads(source, weight[:, columns], bias[columns], scale, heads, split, target[:2])
 
 
-@rule("MatMul")
-def fuse_attention(g: Builder, node: Node) -> Var | None:
-    """softmax(q @ k' * scale + mask) @ v, with q, k and v all linear in one tensor."""
+def _attention_at(node: Node) -> _Attention | None:
     softmax = maker(node[0], "Softmax")
     if not softmax or not is_float32(node.out) or node.out.rank != 4 or softmax.attrs.get("axis", -1) not in (-1, 3):
         return None
     masked = maker(softmax[0], "Add")
     for scores, mask in masked.either_way() if masked else [(softmax[0], None)]:
         scores, scale = _without_scale(scores)
-        if (product := maker(scores, "MatMul")) and scores.rank == product[0].rank == product[1].rank == node[
-            1
-        ].rank == 4:
+        product = maker(scores, "MatMul")
+        if product and {x.rank for x in (product[0], product[1], node[1])} == {4}:
             sizes = Sizes()
             q, v = (_heads(x, [0, 1, 2, 3], sizes) for x in (product[0], node[1]))
             k = _heads(product[1], [0, 1, 3, 2], sizes)
-            if q and k and v and all(same(q.x, o.x) and (q.heads, q.rows) == (o.heads, o.rows) for o in (k, v)):
-                return _attention(g, q, k, v, scale, mask)
+            if q and k and v and v.scale == 1 and (scale := scale * q.scale * k.scale):
+                return _Attention(q, k, v, scale, mask)
     return None
 
 
-def _attention(g: Builder, q: _Heads, k: _Heads, v: _Heads, scale: float, mask: Var | None) -> Var | None:
-    scale *= q.scale * k.scale
-    if not scale or v.scale != 1 or not q.weight.shape == k.weight.shape == v.weight.shape:
+@rule("MatMul")
+def project_heads_by_convolution(g: Builder, node: Node) -> Var | None:
+    """A 1x1 convolution gives [batch, heads, size, length], which matrix products read with no copy."""
+    found = _attention_at(node)
+    if not found or (found.is_self_attention and len(found.q.weight) < MIN_FEATURES):
         return None
-    x = q.x
-    if q.rows != [0, 0]:  # The model's own idea of the batch and the length.
-        x = q.split.on(x, g.ints(q.split[1][:2], len(q.weight)))
+    images: dict[object, Var] = {}
+
+    def project(part: _Heads, scale: float = 1.0) -> Var:
+        if (key := (part.x.value, *part.rows)) not in images:
+            images[key] = part.as_split(g).unsqueeze(1).transpose(0, 3, 1, 2)
+        weight, bias = (np.float32(scale) * values for values in (part.weight, part.bias))
+        planes = g.Conv(images[key], weight.T[:, :, None, None], bias)
+        return g.Reshape(planes, [0, part.heads, len(bias) // part.heads, 0])
+
+    q, k, v = project(found.q, found.scale), project(found.k), project(found.v)
+
+    def at_once() -> list[Var]:
+        scores = q.transpose(0, 1, 3, 2) @ k
+        return [g.Softmax(scores if found.mask is None else scores + found.mask) @ v.transpose(0, 1, 3, 2)]
+
+    def in_tiles() -> list[Var]:
+        tokens = (g.Reshape(x.transpose(0, 3, 1, 2), [0, 0, len(found.q.bias)]) for x in (q, k, v))
+        result = g.MultiHeadAttention(*tokens, num_heads=found.q.heads, scale=1.0, domain="com.microsoft")
+        result.value.type = q.value.type
+        return [g.Reshape(result.hint([None] * 3), g.ints(0, 0, q.sizes(1, 3))).transpose(0, 2, 1, 3)]
+
+    if found.mask is not None or not q.shape[1:3] == k.shape[1:3] == v.shape[1:3]:
+        return at_once()[0]
+    is_long = (q.size(3) * k.size(3) >= _LONG_ATTENTION) & g.Equal(q.size(0), k.size(0)) & g.Equal(q.size(0), v.size(0))
+    return g.cond(is_long, in_tiles, at_once)[0]
+
+
+@rule("MatMul")
+def fuse_attention(g: Builder, node: Node) -> Var | None:
+    """As one node, where q, k and v are all linear in one tensor."""
+    if not (found := _attention_at(node)) or not found.is_self_attention:
+        return None
+    q, k, v, scale, mask = found
+    x = q.as_split(g)
     if mask is not None:
         length = x.sizes(1, 2)
         mask = mask.expand(1, 1, length, length)

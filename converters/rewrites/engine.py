@@ -67,6 +67,14 @@ class Rule:
     replace: Replace
 
 
+@dataclass(frozen=True)
+class Pass:
+    """A rewrite of the whole graph. `run` returns how many nodes it replaced."""
+
+    name: str
+    run: Callable[[ir.Graph], int]
+
+
 def rule(*op_types: str) -> Callable[[Replace], Rule]:
     """Makes a rule of `function(g, node)`, which returns the node's replacement, or None if it does not apply."""
     return lambda function: Rule(function.__name__, op_types, function)
@@ -114,6 +122,13 @@ def apply_rules(graph: ir.Graph, rules: Iterable[Rule], counts: collections.Coun
                     break
         if counts.total() == before:
             return
+
+
+def apply_in_order(graph: ir.Graph, replace: Replace) -> int:
+    """One sweep over the top level, for a rewrite that remembers what it did. Returns the nodes replaced."""
+    count = sum(raw.graph is not None and try_rule(replace, raw) for raw in list(graph))
+    graphs.prune(graph)
+    return count
 
 
 def try_rule(replace: Replace, raw: ir.Node) -> bool:

@@ -33,6 +33,7 @@ class _Values:
 # Odd sizes first, to expose rounding in windows; feature pyramids need multiples of 32, and detectors enough anchors.
 _SINGLE = [_Sizes(1, (64, 96), 12), _Sizes(1, (160, 160), 32), _Sizes(1, (320, 320), 64), _Sizes(1, (640, 640), 128)]
 _BATCHED = [_Sizes(2, (45, 59), 7), _Sizes(2, (96, 64), 8), _Sizes(2, (160, 192), 32), _Sizes(2, (320, 320), 64)]
+_LARGE = _Sizes(1, (256, 320), 12)
 _VALUES = [
     _Values(-2, 2, range(4)),
     _Values(0.05, 1, range(1, 3)),
@@ -41,14 +42,18 @@ _VALUES = [
 ]
 
 
-def probe_series(inputs: Sequence[Input]) -> list[Iterator[Feeds]]:
-    """Two series, of which the second has a batch above 1 if the model allows one."""
+def probe_series(inputs: Sequence[Input], large: bool) -> list[Iterator[Feeds]]:
+    """Two series, of which the second has a batch above 1 if the model allows one.
+
+    With `large`, the first starts at a size that reaches the forms that a graph keeps for large images.
+    """
     fixed = sorted({size for item in inputs for size in item.type.shape if size and 1 < size <= 64})
     # For inputs that must agree with each other in ways that only equal sizes are sure to satisfy.
     cubes = [[_Sizes(size, (size, size), size) for size in sizes] for sizes in ((4, *fixed[:3]), (3, *fixed[:3]))]
     single, batched = (0, 0) if any(item.kind == "indices" for item in inputs) else (2, 3)
+    first = [_LARGE] if large else []
     return [
-        _series(inputs, [*_SINGLE[:single], *cubes[0], *_SINGLE[single:], _Sizes(1, (1, 1), 1)], seed=1),
+        _series(inputs, [*first, *_SINGLE[:single], *cubes[0], *_SINGLE[single:], _Sizes(1, (1, 1), 1)], seed=1),
         _series(inputs, [*_BATCHED[:batched], *cubes[1], *_BATCHED[batched:], _Sizes(2, (1, 1), 1)], seed=2),
     ]
 

@@ -33,12 +33,12 @@ class Verifier:
         self._jumps_in_loops = any(op.blocks and is_jumpy(op) for op in program.body.ops)
         self._seconds = _LOOP_SECONDS if any(op.name == "while" for op in program.body.walk()) else _PROBE_SECONDS
 
-    def verify(self, samples: Sequence[Feeds]) -> Verification:
+    def verify(self, samples: Sequence[Feeds], large_probe: bool) -> Verification:
         if samples:
             self._seconds = 0
             found = [self._try_sample(sample) for sample in samples]
         else:
-            found = [self._try_series(series) for series in probe_series(describe_inputs(self._program))]
+            found = [self._try_series(series) for series in probe_series(describe_inputs(self._program), large_probe)]
         trials = [trial for trial in found if isinstance(trial, Trial)]
         result = Verification(compared=list(map(str, trials)), max_error=max((t.error for t in trials), default=0.0))
         origin = "your samples" if samples else "generated inputs"

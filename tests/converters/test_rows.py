@@ -54,10 +54,18 @@ def test_dynamic_quantisation_mixes_rows_through_its_scale():
     assert not keeps_rows_apart(ir.from_proto(model).graph)
 
 
-def test_a_batch_split_over_threads_gives_the_same_answer(convnet):
-    model, images = load(convnet, ("set_intra_op_num_threads", 2)), floats(4, 3, 80, 80)
-    if model.engine._splitter is None:
+@pytest.mark.parametrize(
+    ("threads", "shape", "pieces"),
+    [(2, (4, 3, 80, 80), 2), (2, (6, 3, 200, 200), 4), (2, (3, 3, 300, 300), 3), (1, (5, 3, 200, 200), 3)],
+)
+def test_a_batch_run_in_pieces_gives_the_same_answer(convnet, threads, shape, pieces, monkeypatch):
+    model, images = load(convnet, ("set_intra_op_num_threads", threads)), floats(*shape)
+    if model.engine._settings.intra_op_threads < threads:
         pytest.skip("needs two cores")
-    results = [model.run([images]) for _ in range(4)]
-    assert model.engine._splitter._session is not None
-    assert_same(results[-1], results[0])
+    whole, _ = model.run([images]), model.run([images])
+    joined, join = [], np.concatenate
+    monkeypatch.setattr(np, "concatenate", lambda parts: joined.append(len(parts)) or join(parts))
+    results = model.run([images])
+    monkeypatch.undo()
+    assert set(joined) == {pieces}
+    assert_same(results, whole)

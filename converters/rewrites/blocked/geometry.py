@@ -18,6 +18,8 @@ class Unknown:
     divisor: int = 1
 
 
+_LIKELY_SIDE = 512
+
 Size = int | Unknown
 Extent = tuple[Size, Size, Size]  # Batch, height and width.
 
@@ -47,3 +49,21 @@ def after_window(extent: Extent, node: Node, kernel: Sequence[int]) -> Extent:
         else:
             sizes.append(Unknown(size.root, size.offset + (stride - lost) * size.divisor, size.divisor * stride))
     return extent_of(node.out, sizes)
+
+
+def scaled(size: Size, factor: int) -> Size:
+    return size * factor if isinstance(size, int) else Unknown((size, factor))
+
+
+def likely_pixels(extent: Extent) -> float:
+    """A guess, for choosing between forms that are all right."""
+
+    def side(size: Size) -> float:
+        if isinstance(size, int):
+            return size
+        match size.root:
+            case (Unknown() as source, int() as factor):
+                return side(source) * factor / size.divisor
+        return _LIKELY_SIDE / size.divisor
+
+    return side(extent[1]) * side(extent[2])

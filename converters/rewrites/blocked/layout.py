@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
-import collections
 from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from converters import graphs
 from converters.builder import Builder, Var
 from converters.rewrites.affine import AFFINE_OPS, Affine, as_affine, weights_of
-from converters.rewrites.blocked import convolution, pyramid
-from converters.rewrites.blocked.geometry import Size, after_window, extent_of
+from converters.rewrites.blocked import convolution, pyramid, spatial
+from converters.rewrites.blocked.geometry import Extent, Size, after_window, extent_of
 from converters.rewrites.blocked.machine import NCHWC, block_size, fuses
-from converters.rewrites.blocked.tensor import Blocked, Gated, Pointwise, Total, join, to_blocked, upsample
-from converters.rewrites.engine import Node, is_float32, maker, try_rule
+from converters.rewrites.blocked.tensor import CHANNELS_LAST, Blocked, Gated, Pointwise, Total, join, to_blocked
+from converters.rewrites.engine import Node, is_float32, maker
 
 # Each maps finite filler to finite filler. The values are the parameters that a convolution fuses them with.
-_ACTIVATIONS: dict[str, Callable[[Node], list[float]] | None] = {
+ACTIVATIONS: dict[str, Callable[[Node], list[float]] | None] = {
     "Relu": lambda node: [],
     "Sigmoid": lambda node: [],
     "Tanh": lambda node: [],
@@ -29,19 +27,16 @@ _ACTIVATIONS: dict[str, Callable[[Node], list[float]] | None] = {
     "Clip": lambda node: [_bound(node, 1, -np.inf), _bound(node, 2, np.inf)],
     **dict.fromkeys(("Gelu", "Elu", "Selu", "Softplus", "Softsign", "Mish", "Erf", "Abs", "Neg")),
 }
+_SPATIAL = {
+    **dict.fromkeys(("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"), spatial.pool),
+    **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax"), spatial.reduce_channels),
+    "Resize": spatial.resize,
+    "DepthToSpace": spatial.depth_to_space,
+}
 _WINDOW_ATTRIBUTES = ("strides", "pads", "dilations", "auto_pad")
 
 
-def keep_blocked(graph: ir.Graph, counts: collections.Counter[str]) -> None:
-    if block_size():
-        layout = _Layout()
-        for raw in list(graph):
-            if raw.graph is not None and try_rule(layout.replace, raw):
-                counts["keep_blocked"] += 1
-        graphs.prune(graph)
-
-
-class _Layout:
+class BlockedLayout:
     def __init__(self) -> None:
         self._twins: dict[ir.Value, Blocked] = {}  # The blocked form of a plain value.
         self._entered: dict[ir.Value, Blocked] = {}  # Likewise, where it was made from the plain one.
@@ -49,17 +44,18 @@ class _Layout:
         self._is_single: dict[Size, ir.Value] = {}  # Whether a batch size is 1.
         self._handlers: dict[str, Callable[[Builder, Node], Blocked | list[Blocked] | None]] = {
             "Conv": self._conv,
-            **dict.fromkeys(_ACTIVATIONS, self._activation),
+            **dict.fromkeys(ACTIVATIONS, self._activation),
             **dict.fromkeys(AFFINE_OPS, self._arithmetic),
-            **dict.fromkeys(("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"), self._pool),
-            "Resize": self._resize,
+            **dict.fromkeys(_SPATIAL, self._spatial),
             "Concat": self._concat,
             **dict.fromkeys(("Gather", "Slice", "Split"), self._channels),
         }
 
-    def replace(self, g: Builder, node: Node) -> Var | list[Var] | None:
+    def __call__(self, g: Builder, node: Node) -> Var | list[Var] | None:
         if node.op_type == "Shape":
             return self._shape(g, node)
+        if node.op_type == "Transpose" and tuple(node.attrs["perm"]) == CHANNELS_LAST and (x := self._twin(node[0])):
+            return x.channels_last(g)
         handler = self._handlers.get(node.op_type)
         if not handler or not is_float32(node.out) or node.out.rank != 4:
             return None
@@ -85,8 +81,10 @@ class _Layout:
     def _shape(self, g: Builder, node: Node) -> Var | None:
         if not (x := self._twin(node[0])) or x.value is node[0].value:
             return None
-        sizes = g.Shape(x.var(g)) + [0, len(x.positions) - x.width, 0, 0]  # noqa: RUF005
-        return sizes[node.attrs.get("start") : node.attrs.get("end")]
+        axes = range(4)[node.attrs.get("start") : node.attrs.get("end")]
+        if 1 not in axes or len(x.positions) == x.width:
+            return node.on(x.var(g))
+        return g.ints(x.var(g).sizes(axes.start, 1), len(x.positions), x.var(g).sizes(2, axes.stop))
 
     def _conv(self, g: Builder, node: Node) -> Blocked | None:
         if not (weights := weights_of(node)):
@@ -116,9 +114,9 @@ class _Layout:
     def _activation(self, g: Builder, node: Node) -> Blocked | None:
         if not (x := self._twin(node[0])) or any(item is not None and item.const is None for item in node.inputs[1:]):
             return None
-        parameters = _ACTIVATIONS[node.op_type]
+        parameters = ACTIVATIONS[node.op_type]
         conv = maker(x.var(g), f"{NCHWC}.Conv", shared=True) if x.value in self._open else None
-        if conv and parameters and fuses(node.op_type):
+        if conv and parameters and fuses(node.op_type, len(parameters(node))):
             return x.holding(conv.on(activation=node.op_type, activation_params=parameters(node) or None))
         return x.holding(node.on(x.var(g)))
 
@@ -130,18 +128,21 @@ class _Layout:
         left, right = self._twin(node[0]), self._twin(node[1])
         if (left is None) != (right is None) and (gate := self._plain_gate(g, node[1 if left else 0], left or right)):
             left, right = left or gate, right or gate
-        if not left or not right or not left.lies_like(right):
+        if not left or not right:
+            return None
+        if (len(left.positions) == 1) != (len(right.positions) == 1):
+            views = [spatial.in_every_lane(g, x) if len(x.positions) == 1 else x.by_blocks(g) for x in (left, right)]
+            wide = right if len(left.positions) == 1 else left
+            return wide.from_blocks(node.on(*views), _broadcast_extent(node, left, right))
+        if not left.lies_like(right):
             return None
         if left.extent == right.extent:
             result = self._summed(g, node, left, right) or left.holding(node.on(left.var(g), right.var(g)))
         elif node.op_type == "Mul" and left.is_point != right.is_point:
             return self._gated(g, node, *((right, left) if left.is_point else (left, right)))
         else:
-            sizes = zip(left.extent, right.extent, extent_of(node.out))
-            batch, height, width = (
-                one if other in (one, 1) else other if one == 1 else new for one, other, new in sizes
-            )
-            result = left.from_blocks(node.on(left.by_blocks(g), right.by_blocks(g)), (batch, height, width))
+            extent = _broadcast_extent(node, left, right)
+            result = left.from_blocks(node.on(left.by_blocks(g), right.by_blocks(g)), extent)
         is_total = node.op_type == "Add" and 1 not in (*left.extent[1:], *right.extent[1:])
         return replace(result, origin=Total([left, right])) if is_total and _same_batch(left, right) else result
 
@@ -190,35 +191,11 @@ class _Layout:
         scale, bias = affine.for_channels(len(x.positions))
         return self._opened(convolution.depthwise(g, x, scale.reshape(-1, 1, 1, 1), bias, x.extent))
 
-    def _pool(self, g: Builder, node: Node) -> Blocked | None:
-        x = self._twin(node[0])
-        if not x or len(node.raw.outputs) > 1 or set(node.attrs.get("dilations", [1])) != {1}:
-            return None
-        if node.attrs.get("ceil_mode") and node.attrs.get("count_include_pad"):  # It counts the overhang too.
-            return None
-        attrs = {name: value for name, value in node.attrs.items() if name not in ("storage_order", "dilations")}
-        kernel = attrs.get("kernel_shape")
-        extent = after_window(x.extent, node, kernel) if kernel else (x.extent[0], 1, 1)
-        if (
-            node.op_type == "GlobalAveragePool"
-            and isinstance(source := x.origin, Pointwise)
-            and source.x.width < x.width
-        ):
-            pooled = source.x.holding(g.GlobalAveragePool(source.x.var(g), domain=NCHWC), extent=extent)
-            return convolution.full(g, pooled, source.kernel, source.bias, extent)
-        return x.holding(g.emit(node.op_type, x.var(g), domain=NCHWC, **attrs), extent=extent)
-
-    def _resize(self, g: Builder, node: Node) -> Blocked | None:
-        x, scales, attrs = self._twin(node[0]), node.const(2), node.attrs
-        if not x or scales is None or scales.shape != (4,) or attrs.get("antialias"):
-            return None
-        factors = [int(scale) for scale in scales]
-        mode, mapping = attrs.get("mode", "nearest"), attrs.get("coordinate_transformation_mode", "half_pixel")
-        nearest = mode == "nearest" and mapping == "asymmetric" and attrs.get("nearest_mode") == "floor"
-        linear = mode == "linear" and mapping in ("asymmetric", "half_pixel", "align_corners")
-        if factors != list(scales) or factors[:2] != [1, 1] or not (nearest or linear):
-            return None
-        return upsample(g, x, factors[2:], mode, mapping)
+    def _spatial(self, g: Builder, node: Node) -> Blocked | None:
+        x, channels = self._twin(node[0]), node[0].shape[1] or 0
+        if not x and node.attrs.get("mode") == "linear" and channels >= block_size():  # It repays both reorders.
+            x = self._blocked(g, node[0], channels)
+        return x and _SPATIAL[node.op_type](g, node, x)
 
     def _concat(self, g: Builder, node: Node) -> Blocked | None:
         parts = [twin for item in node.inputs if item is not None and (twin := self._twin(item))]
@@ -243,6 +220,12 @@ class _Layout:
             return None
         self._open.discard(x.value)
         return [x.picked(g, pick) for pick in picks]
+
+
+def _broadcast_extent(node: Node, left: Blocked, right: Blocked) -> Extent:
+    sizes = zip(left.extent, right.extent, extent_of(node.out))
+    batch, height, width = (one if other in (one, 1) else other if one == 1 else new for one, other, new in sizes)
+    return batch, height, width
 
 
 def _same_batch(one: Blocked, other: Blocked) -> bool:

@@ -21,10 +21,10 @@ def block_size() -> int:
 
 
 @functools.cache
-def fuses(activation: str) -> bool:
+def fuses(activation: str, parameters: int) -> bool:
     size = block_size()
     node = onnx.helper.make_node(
-        "Conv", ["x", "w"], ["y"], domain=NCHWC, activation=activation, activation_params=[0.0, 1.0]
+        "Conv", ["x", "w"], ["y"], domain=NCHWC, activation=activation, activation_params=[0.5] * parameters or None
     )
     return _run(node, x=np.zeros((1, size, 1, 1), "f"), w=np.zeros((size, size, 1, 1), "f")) is not None
 

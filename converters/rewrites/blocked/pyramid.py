@@ -25,6 +25,7 @@ from converters.rewrites.blocked.tensor import (
     Total,
     Upsampled,
     dense,
+    interleave,
     join,
     upsample,
 )
@@ -91,9 +92,8 @@ def _at_half_size(g: Builder, terms: list[_Term], bias: np.ndarray, extent: Exte
         taps = np.einsum("ay,bx,oiyx->oiab", _TAPS[row], _TAPS[column], kernel)
         return convolution.full(g, x, taps, bias, x.extent, pads=[1 - row, 1 - column, row, column]).by_blocks(g)
 
-    cells = g.Concat(*(g.Concat(phase(row, 0), phase(row, 1), axis=4) for row in (0, 1)), axis=3)
-    sizes = g.Shape(x.var(g)) * [1, 0, 2, 2] + [0, len(convolution.padded(bias)), 0, 0]
-    return dense(g.Reshape(cells, sizes, allowzero=1), len(kernel), extent).var(g)
+    cells = [phase(row, column) for row in (0, 1) for column in (0, 1)]
+    return dense(interleave(g, cells, x.var(g), len(kernel)), len(kernel), extent).var(g)
 
 
 def _through_gate(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,9 +11,11 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.builder import Builder, Var
-from converters.rewrites.blocked.geometry import Extent, Unknown, extent_of
+from converters.rewrites.blocked.geometry import Extent, extent_of, scaled
 from converters.rewrites.blocked.machine import NCHWC, block_size
+from converters.rewrites.engine import maker
 
+CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
 _REORDER_ALIGNMENT = 4  # ReorderInput takes channels in fours.
 
 
@@ -49,6 +52,7 @@ class Blocked:
         result = replace(self, value=x.value, origin=origin, **changes)
         batch, height, width = (size if isinstance(size, int) else None for size in result.extent)
         x.value.type, x.value.shape = ir.TensorType(ir.DataType.FLOAT), ir.Shape([batch, result.width, height, width])
+        x.value.meta["extent"] = result.extent
         return result
 
     def spread(self, values: np.ndarray, axis: int = 0) -> np.ndarray:
@@ -83,6 +87,11 @@ class Blocked:
             x = g.ReorderOutput(self.var(g), channels=used, domain=NCHWC)
             self.holding(x, width=used)
         return x if self.is_dense and used == len(self.positions) else g.Gather(x, self.positions, axis=1)
+
+    def channels_last(self, g: Builder) -> Var | None:
+        if not self.is_dense or round_up(len(self.positions)) != self.width:
+            return None
+        return g.ReorderOutput(self.var(g), channels=len(self.positions), channels_last=1, domain=NCHWC)
 
 
 @dataclass(frozen=True)
@@ -131,12 +140,21 @@ def upsample(
     result = g.Upsample(
         x.var(g), scales=[1, 1, *factors], mode=mode, coordinate_transformation_mode=mapping, domain=NCHWC
     )
-    height, width = (
-        size * factor if isinstance(size, int) else Unknown((size, factor))
-        for size, factor in zip(x.extent[1:], factors)
-    )
+    height, width = map(scaled, x.extent[1:], factors)
     origin = Upsampled(x, factors[0]) if mode == "nearest" and factors[0] == factors[1] else None
     return x.holding(result, extent=(x.extent[0], height, width), origin=origin)
+
+
+def interleave(g: Builder, cells: Sequence[Var], like: Var, channels: int) -> Var:
+    """A larger map from views by blocks, each the size of `like`: one for each position in a square, row by row."""
+    side = math.isqrt(len(cells))
+    rows = [g.Concat(*cells[start : start + side], axis=4) for start in range(0, len(cells), side)]
+    sizes = g.Shape(like) * [1, 0, side, side] + [0, round_up(channels), 0, 0]
+    return g.Reshape(g.Concat(*rows, axis=3), sizes, allowzero=1)
+
+
+def recorded_extent(x: Var) -> Extent:
+    return x.value.meta.get("extent") or extent_of(x)
 
 
 def round_up(count: int, multiple: int = 0) -> int:
@@ -149,8 +167,10 @@ def dense(x: Var, channels: int, extent: Extent) -> Blocked:
     return Blocked(x.value, np.arange(channels), round_up(channels), extent).holding(x)
 
 
-def to_blocked(g: Builder, x: Var, channels: int, extent: Extent | None = None) -> Blocked:
-    extent = extent or extent_of(x)
+def to_blocked(g: Builder, x: Var, channels: int) -> Blocked:
+    extent, axis = extent_of(x), 1
+    if (swap := maker(x, "Transpose", shared=True)) and tuple(swap.attrs["perm"]) == CHANNELS_FIRST:
+        x, axis = swap[0], 3
     if missing := round_up(channels, _REORDER_ALIGNMENT) - channels:
-        x = g.Pad(x, [0, 0, 0, 0, 0, missing, 0, 0])
-    return dense(g.ReorderInput(x, domain=NCHWC), channels, extent)
+        x = g.Pad(x, [0, missing], None, [axis])
+    return dense(g.ReorderInput(x, channels_last=int(axis == 3), domain=NCHWC), channels, extent)

@@ -28,6 +28,17 @@ def up(g, x, rng, mode="nearest"):
     return g.Resize(g.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]), None, np.float32([1, 1, 2, 2]), **options)
 
 
+def resized_like(g, x, other):
+    return g.Resize(x, None, None, g.ints(x.sizes(0, 2), other.sizes(2)), mode="linear").hint(x.shape[:2] + (None,) * 2)
+
+
+def through_tokens(g, x, rng):
+    tokens = x.reshape(x.size(0), x.shape[1], x.size(2) * x.size(3)).transpose(0, 2, 1)
+    for outputs in rng.choice([8, 64, 72], 2):
+        tokens = g.Gelu(tokens @ noise(rng, outputs, tokens.shape[2]).T + noise(rng, outputs))
+    return tokens.transpose(0, 2, 1).reshape(x.size(0), tokens.shape[2], x.sizes(2))
+
+
 def like(g, other, x, rng):
     return other if other.shape[1] == x.shape[1] else conv(g, other, rng, x.shape[1])
 
@@ -54,6 +65,10 @@ STEPS = [
         g.AveragePool(x, kernel_shape=[2, 2], strides=[2, 2]), noise(rng, x.shape[1], 3, 2, 2), strides=[2, 2]
     ),
     lambda g, x, other, rng: g.Softmax(x, axis=1),
+    lambda g, x, other, rng: x * g.Tanh(g.emit(rng.choice(["ReduceMax", "ReduceMean", "ReduceSum"]), other, [1])),
+    lambda g, x, other, rng: resized_like(g, g.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]), other),
+    lambda g, x, other, rng: conv(g, conv(g, x, rng, rng.choice([64, 170]), 1), rng, rng.choice([70, 160]), 3),
+    lambda g, x, other, rng: through_tokens(g, x, rng),
 ]
 
 
@@ -74,5 +89,5 @@ def network(steps, seed):
 def test_rewrites_keep_the_answer(steps, seed):
     rewrite(graph := network(steps, seed), "cpu")
     fast, plain = session_for(graph), session_for(network(steps, seed))
-    for image in (floats(1, 3, 6, 8), floats(3, 3, 4, 2)):
+    for image in (floats(1, 3, 6, 8), floats(3, 3, 4, 2), floats(2, 3, 26, 28)):
         assert_same(fast.run(None, {"x": image}), plain.run(None, {"x": image}))

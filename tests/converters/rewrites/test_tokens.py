@@ -1,0 +1,69 @@
+"""Linear layers run as convolutions where that pays, and the answer is Paddle's."""
+
+import paddle
+import paddle.nn.functional as F
+import pytest
+
+from tests.converters.rewrites.networks import IMAGES, blocked_kernels, conv, linear, rewritten, w
+from tests.oracle import floats, session_for
+
+pytestmark = blocked_kernels
+
+WIDE = [floats(2, 5, 70), floats(1, 13, 70)]
+
+
+def twice(x):
+    weight = w(70, 70)
+    return x @ weight @ weight
+
+
+def sized_by_the_middle(x):
+    hidden = linear(x, 90)
+    return linear(F.relu(hidden), 66), paddle.shape(hidden)
+
+
+def count(graph, op_type):
+    return sum(node.op_type == op_type for node in graph)
+
+
+# Name: (function, inputs, products that remain, times that the blocked layout is left).
+CASES = {
+    "feed_forward": (lambda x: linear(F.gelu(linear(x, 130)), 70) + x, WIDE, 0, 1),
+    "gated": (lambda x: linear(F.silu(linear(x, 96)) * linear(x, 96, seed=1), 8), WIDE, 0, 1),
+    "scaled": (lambda x: linear(2 - F.relu6(linear(x, 96)) * w(96), 8), WIDE, 0, 1),
+    "shape_of_a_hidden_layer": (sized_by_the_middle, WIDE, 0, 1),
+    "matrix": (lambda x: linear(x[:, 0], 64), WIDE, 0, 1),
+    "bias_by_position": (lambda x: linear(linear(x[:, :1].tile([1, 64, 1]), 64) + w(64, 1), 64), WIDE, 0, 2),
+    "from_a_flat_map": (lambda x: linear(conv(x, 20).flatten(2).transpose([0, 2, 1]), 6), IMAGES, 0, 1),
+    "from_channels_last": (lambda x: linear(conv(x, 20).transpose([0, 2, 3, 1]), 6), IMAGES, 0, 1),
+    "batch_joined_to_pixels": (
+        lambda x: linear(conv(x, 20).reshape([1, 20, -1]).transpose([0, 2, 1]), 6),
+        IMAGES,
+        1,
+        1,
+    ),
+    "narrow": (lambda x: linear(x, 8), WIDE, 1, 0),
+    "shared_weight": (twice, WIDE, 2, 0),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_linear_layers(name, tmp_path):
+    function, inputs, products, exits = CASES[name]
+    _, graph = rewritten(tmp_path, function, inputs)
+    assert (count(graph, "MatMul") + count(graph, "Gemm"), count(graph, "ReorderOutput")) == (products, exits)
+
+
+@pytest.mark.parametrize("shape", [(0, 5), (2, 0)])
+def test_no_tokens(shape, tmp_path):
+    _, graph = rewritten(tmp_path, CASES["feed_forward"][0], WIDE)
+    assert session_for(graph).run(None, {"x0": floats(*shape, 70)})[0].shape == (*shape, 70)
+
+
+def test_long_attention_goes_tile_by_tile(tmp_path):
+    def attention(x):
+        q, k, v = (linear(x, 12, seed).reshape([0, 0, 3, 4]).transpose([0, 2, 1, 3]) for seed in range(3))
+        return F.softmax(paddle.matmul(q, k, transpose_y=True) / 2) @ v
+
+    _, graph = rewritten(tmp_path, attention, [*WIDE, floats(2, 750, 70)])
+    assert count(graph.all_nodes(), "MultiHeadAttention") == 1
