@@ -85,10 +85,10 @@ def passages(seed: int) -> Feeds:
 # (label, samples, metric, how many to tune on and to judge on)
 TASKS: dict[str, tuple[str, Callable[[int], Feeds], str, int]] = {
     "det": ("PP-OCRv4 det", pages, "mask", 12),
-    "rec": ("PP-OCRv4 rec", lines, "text", 32),
+    "rec": ("PP-OCRv4 rec", lines, "text", 64),
     "cls": ("PP-OCR cls", turned_lines, "top1", 64),
-    "hub_resnet50": ("ResNet-50", photographs, "top1", 128),
-    "hub_minilm": ("MiniLM-L6", passages, "ranking", 64),
+    "hub_resnet50": ("ResNet-50", photographs, "top1", 256),
+    "hub_minilm": ("MiniLM-L6", passages, "ranking", 256),
 }
 
 
@@ -121,7 +121,7 @@ def measure(model: str, scratch: Path) -> list[str]:
     want = list(map(predictor.create_predictor(config).run, fresh))
     config.set_tuning_plan(plan := predictor.tune(config, seen, min_agreement=AGREEMENT, metric=metric))
     print(*plan.measurements, sep="\n", file=sys.stderr)
-    theirs = str(openvino_int8(folder, seen[::2], scratch, metric == "ranking"))
+    theirs = str(openvino_int8(folder, seen[:128:2], scratch, metric == "ranking"))
     engines = predictor.create_predictor(config), peers.openvino(theirs, THREADS, {})
     agreements = [METRICS[metric](want, list(map(engine.run, fresh))) for engine in engines]
     del engines

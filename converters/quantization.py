@@ -15,6 +15,7 @@ from converters.rewrites.engine import Node, is_float32, maker, try_rule, users
 
 Ranges = Mapping[str, tuple[float, float]]  # By the name of a value.
 Grid = tuple[np.float32, np.uint8]  # The step and the zero point.
+_LOUD = 3  # Times the median channel.
 
 
 def layers(graph: ir.Graph, op_types: Collection[str] = ("Conv", "MatMul")) -> list[Node]:
@@ -34,6 +35,24 @@ def edges(layer: Node, with_result: bool) -> list[ir.Value]:
     readers = users(layer.out)
     is_rectified = len(readers) == 1 and readers[0].op_type in ("Relu", "Clip")
     return [layer[0].value, (readers[0] if is_rectified else layer).out.value]
+
+
+def balance_channels(graph: ir.Graph, peaks: Mapping[str, np.ndarray]) -> None:
+    """x @ w = (x / s) @ (s * w). `peaks` has each channel's largest magnitude, for the inputs of matrix products.
+
+    A transformer has a few channels that are far louder than the rest, and would use up the 8 bits. Square roots
+    leave half of that imbalance to the weights.
+    """
+
+    def balanced(g: Builder, layer: Node) -> Var | None:
+        peak = peaks[layer[0].value.name or ""]
+        if not np.isfinite(peak).all() or not peak.max() > _LOUD * np.median(peak) > 0:
+            return None
+        scale = np.sqrt(np.maximum(peak / np.median(peak), 1))
+        return layer.on(layer[0] * (1 / scale), layer[1].known("the weights") * scale[:, None])
+
+    for layer in layers(graph, ["MatMul"]):
+        try_rule(balanced, layer.raw)
 
 
 def quantize_static(graph: ir.Graph, ranges: Ranges, keep: Collection[str], with_results: bool) -> None:

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -23,6 +24,10 @@ class Quantizer:
     def __init__(self, model: ir.Model, settings: Settings, calibration: Sequence[Feeds]) -> None:
         self._float = ir.to_proto(model).SerializeToString()
         self._settings, self._calibration = settings, calibration
+        inputs = [layer[0].value for layer in quantization.layers(model.graph, ["MatMul"])]
+        peaks = self._observed(inputs, lambda x: np.abs(x).max(axis=tuple(range(x.ndim - 1)), initial=0))
+        quantization.balance_channels(model.graph, {name: np.max(seen, axis=0) for name, seen in peaks.items()})
+        self._float = _serialized(model)
 
     def build(self, precision: str, provider: str, keep: Collection[str] = ()) -> bytes:
         model = self._fresh()
@@ -54,15 +59,21 @@ class Quantizer:
     @functools.cached_property
     def _ranges(self) -> quantization.Ranges:
         """The mean of the samples' extremes, which one outlier cannot stretch."""
-        model = self._fresh()
-        values = {
-            value: None for layer in quantization.layers(model.graph) for value in quantization.edges(layer, True)
-        }
-        names = [value.name or "" for value in values]
-        model.graph.outputs.extend(value for value in values if not value.is_graph_output())
-        session = self._session(ir.to_proto(model).SerializeToString())
-        extremes = [[(x.min(initial=0), x.max(initial=0)) for x in session.run(names, s)] for s in self._calibration]
-        return dict(zip(names, map(tuple, np.mean(extremes, axis=0).tolist())))
+        values = [
+            value for layer in quantization.layers(self._fresh().graph) for value in quantization.edges(layer, True)
+        ]
+        extremes = self._observed(values, lambda x: np.array([x.min(initial=0), x.max(initial=0)]))
+        return {name: tuple(np.mean(seen, axis=0).tolist()) for name, seen in extremes.items()}
+
+    def _observed(self, values: list[ir.Value], measure: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
+        """By the name of each value, its measure on each calibration sample."""
+        if not (names := list(dict.fromkeys(value.name or "" for value in values))):
+            return {}
+        model = onnx.load_from_string(self._float)
+        outputs = {output.name for output in model.graph.output}
+        model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in outputs)
+        session = self._session(model.SerializeToString())
+        return dict(zip(names, zip(*(list(map(measure, session.run(names, feeds))) for feeds in self._calibration))))
 
     def _fresh(self) -> ir.Model:
         return ir.from_proto(onnx.load_from_string(self._float))

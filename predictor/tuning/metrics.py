@@ -5,12 +5,29 @@ A metric takes two lists, with the list of outputs for each sample. Those here j
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
 Results = list[list[np.ndarray]]
 Metric = Callable[[Results, Results], float]
+
+
+class Share(float):
+    """The share of `count` results that agree."""
+
+    count: int
+
+    @classmethod
+    def of(cls, agreements: Sequence[bool] | np.ndarray) -> Share:
+        share = cls(np.mean(agreements) if len(agreements) else 1)
+        share.count = len(agreements)
+        return share
+
+
+def expected(agreement: float) -> float:
+    """On new inputs, by Laplace's rule of succession: 32 results that all agree suggest 97%, not 100%."""
+    return (agreement * agreement.count + 1) / (agreement.count + 2) if isinstance(agreement, Share) else agreement
 
 
 def _pairs(want: Results, got: Results) -> Iterator[tuple[np.ndarray, np.ndarray]]:
@@ -35,7 +52,7 @@ def close(want: Results, got: Results) -> float:
 
 def top1(want: Results, got: Results) -> float:
     """The share of rows with the same best class, along the last axis."""
-    return float(np.concatenate([np.ravel(a.argmax(-1) == b.argmax(-1)) for a, b in _pairs(want, got)]).mean())
+    return Share.of(np.concatenate([np.ravel(a.argmax(-1) == b.argmax(-1)) for a, b in _pairs(want, got)]))
 
 
 def text(want: Results, got: Results) -> float:
@@ -45,7 +62,7 @@ def text(want: Results, got: Results) -> float:
         best = scores.argmax(-1)
         return best[(best != 0) & (np.diff(best, prepend=0) != 0)].tolist()
 
-    return float(np.mean([read(x) == read(y) for a, b in _pairs(want, got) for x, y in zip(a, b)]))
+    return Share.of([read(x) == read(y) for a, b in _pairs(want, got) for x, y in zip(a, b)])
 
 
 def mask(want: Results, got: Results) -> float:
@@ -63,7 +80,7 @@ def boxes(want: Results, got: Results) -> float:
         areas = [(x[:, 4:6] - x[:, 2:4]).prod(-1) for x in (a, b)]
         matches = (shared > 0.7 * (areas[0][:, None] + areas[1] - shared)) & (a[:, None, 0] == b[:, 0])
         found += [matches.any(1)[a[:, 1] > 0.5], matches.any(0)[b[:, 1] > 0.5]]
-    return float(np.concatenate(found).mean()) if any(map(len, found)) else 1.0
+    return Share.of(np.concatenate(found))
 
 
 def ranking(want: Results, got: Results) -> float:
@@ -74,7 +91,7 @@ def ranking(want: Results, got: Results) -> float:
         rows /= np.linalg.norm(rows, axis=1, keepdims=True)
         return np.array([np.delete(rows @ row, index).argmax() for index, row in enumerate(rows)])
 
-    return float((neighbours(want) == neighbours(got)).mean())
+    return Share.of(neighbours(want) == neighbours(got))
 
 
 METRICS: dict[str, Metric] = {metric.__name__: metric for metric in (close, top1, text, mask, boxes, ranking)}

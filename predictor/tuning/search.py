@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -76,6 +77,8 @@ def tune(
     search = _Search(
         config, list(map(dict, samples)), needed > 1, judge, 0.99 if min_agreement is None else min_agreement
     )
+    if {*precisions} - {"fp32"}:
+        search.require_enough_results()
     candidates = []
     for provider, precision, conv_search in search.options({"fp32", *precisions}):
         progress(f"trying {precision} on {provider}")
@@ -107,6 +110,18 @@ class _Search:
         reference = self._open(self.default)
         self._want = list(map(reference.run, self._judging))
         self._quantizer: Quantizer | None = None
+
+    def require_enough_results(self) -> None:
+        perfect = self._metric(self._want, self._want)
+        if not isinstance(perfect, metrics.Share) or metrics.expected(perfect) >= self._minimum:
+            return
+        if self._minimum == 1:
+            raise ValueError("No samples can show that every result will agree. Ask for less, such as 0.99.")
+        needed = math.ceil(round(1 / (1 - self._minimum), 6)) - 2
+        raise ValueError(
+            f"The samples that judge hold {perfect.count} results, and to show {self._minimum:.4g} agreement takes "
+            f"{needed} or more. Give more samples (half of them calibrate int8), or ask for less."
+        )
 
     def options(self, precisions: Collection[str]) -> Iterator[tuple[str, str, str]]:
         """The default comes first."""
@@ -148,8 +163,9 @@ class _Search:
         except (RuntimeError, ValueError) as error:
             return _Candidate(plan, failure=str(error))
         agreement, error_size = self._metric(self._want, got), metrics.relative_error(self._want, got)
-        accurate = error_size <= _FLOAT32_ERROR if plan.precision == "fp32" else agreement >= self._minimum
-        return _Candidate(plan, model, agreement, error_size, accurate)
+        is_close = error_size <= _FLOAT32_ERROR
+        accurate = is_close if plan.precision == "fp32" else metrics.expected(agreement) >= self._minimum
+        return _Candidate(plan, model, float(agreement), error_size, accurate)
 
     def splits(self, plan: Plan, throughput: bool) -> list[Plan]:
         cores = plan.threads

@@ -61,6 +61,23 @@ def test_the_budget_is_judged_on_samples_that_calibration_did_not_see(convnet, p
     assert tune(convnet, louder, min_agreement=0.9).precision == "fp32"
 
 
+def test_too_few_results_cannot_show_a_high_agreement(convnet, preferring):
+    preferring("int8")
+    with pytest.raises(ValueError, match="hold 4 results.* takes 98 or more"):
+        tune(convnet, min_agreement=0.99, metric="top1")
+    assert metrics.expected(metrics.Share.of([True] * 98)) == pytest.approx(0.99)
+    assert metrics.expected(metrics.Share.of([True] * 99 + [False])) < 0.99
+
+
+def test_loud_channels_do_not_drown_the_others(tmp_path, preferring):
+    preferring("int8-dynamic")
+    loudness = np.float32([100] + [1] * 31)
+    model = export(tmp_path, lambda x: x @ weight(floats(32, 8) / loudness[:, None]), floats(4, 32))
+    samples = [{"x0": floats(16, 32, seed=seed) * loudness} for seed in range(4)]
+    plan = tune(model, samples, min_agreement=0.95, precisions=["int8-dynamic"])
+    assert (plan.precision, plan.float_layers) == ("int8-dynamic", [])
+
+
 def test_a_sensitive_layer_stays_in_float32(tmp_path, preferring):
     def network(x):
         spiky = x @ weight(floats(8, 8)) * weight(np.float32([1000] + [1] * 7))
