@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,11 +14,11 @@ from converters.converted import ConvertedModel
 from converters.isolation import isolated, memory_files
 from converters.loading import PaddleModel
 from converters.options import Feeds
-from converters.program import Json, Value, fetch_json, op_json, top_block
+from converters.program import Json, Value, fetch_json, op_json, parse_program, top_block
+from converters.verification.stretches import FRESH_IDS, can_run_in_stretches, run_in_stretches
 from converters.weights import write_weights
 
 _LARGE_BYTES = 2**27
-_FRESH_IDS = 10**8
 
 
 class RunFailed(Exception):
@@ -49,6 +50,7 @@ class Reference:
 
     def __init__(self, model: PaddleModel, document: Json) -> None:
         self._model, self._document = model, document
+        self._is_long = not model.is_legacy and can_run_in_stretches(parse_program(document))
 
     def load_error(self) -> str:
         try:
@@ -59,6 +61,9 @@ class Reference:
 
     def run(self, feeds: Feeds, seconds: int, taps: Sequence[Value] = ()) -> list[np.ndarray]:
         """The outputs, then the values of `taps`, which are results of top-level operators."""
+        if self._is_long:
+            with contextlib.suppress(Exception):  # The whole program then gives its own answer, or its own error.
+                return isolated(run_in_stretches, self._document, self._model.weights, feeds, taps, seconds=seconds)
         try:
             if taps:
                 return isolated(self._run_tapped, feeds, taps, seconds=seconds)
@@ -69,7 +74,7 @@ class Reference:
     def _run_tapped(self, feeds: Feeds, taps: Sequence[Value]) -> list[np.ndarray]:
         block = top_block(self._document)  # This fork's own copy.
         outputs = sum(op["#"] == "1.fetch" for op in block["ops"])
-        copies = {value.id: (_FRESH_IDS + 2 * index, value.type) for index, value in enumerate(taps)}
+        copies = {value.id: (FRESH_IDS + 2 * index, value.type) for index, value in enumerate(taps)}
         ops = []
         for op in block["ops"]:
             ops.append(op)

@@ -1,0 +1,58 @@
+"""A long program gives the same values a stretch at a time as it does whole."""
+
+import numpy as np
+import paddle
+import pytest
+
+from converters import native
+from converters.files import find_model
+from converters.isolation import isolated
+from converters.loading import open_model
+from converters.program import parse_program
+from converters.verification import stretches
+from converters.verification.engines import Reference
+from tests.oracle import export, floats, weight
+
+X = floats(2, 4)
+
+
+def network(x):
+    first = y = paddle.tanh(x @ weight(floats(4, 4)))
+    for seed in range(4):
+        left, right = paddle.split(y @ weight(floats(4, 4, seed=seed)), 2, axis=1)
+        y = paddle.concat([paddle.sin(right), left], axis=1).reshape([paddle.shape(x)[0], 4])
+    y = paddle.static.nn.cond(x.sum() > 0, lambda: y + first, lambda: y - first)
+    return y * x, first
+
+
+@pytest.fixture(autouse=True)
+def short_stretches(monkeypatch):
+    monkeypatch.setattr(stretches, "STRETCH", 3)
+
+
+def test_stretches_give_the_whole_programs_values(tmp_path, monkeypatch):
+    def counting(document, weights, taps):
+        calls, run = [], native.run_fresh
+        native.run_fresh = lambda *args: calls.append(1) or run(*args)
+        return stretches.run_in_stretches(document, weights, {"x0": X}, taps), len(calls)
+
+    with open_model(find_model(export(tmp_path, network, X))) as model:
+        program = parse_program(document := model.document())
+        taps = [op.results[0] for op in program.body.ops if op.name == "sin"]
+        assert stretches.can_run_in_stretches(program)
+        got, calls = isolated(counting, document, model.weights, taps)
+        monkeypatch.undo()
+        want = Reference(model, document).run({"x0": X}, 0, taps)
+    assert calls > 5
+    assert len(got) == len(want) == 6
+    for ours, whole in zip(got, want):
+        np.testing.assert_array_equal(ours, whole)
+
+
+def test_a_program_that_works_in_place_runs_whole(tmp_path):
+    def in_place(x):
+        y = network(x)[0]
+        return paddle._C_ops.scale_(y, 2.0, 1.0, True)
+
+    with open_model(find_model(export(tmp_path, in_place, X))) as model:
+        assert not stretches.can_run_in_stretches(parse_program(model.document()))
