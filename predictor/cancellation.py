@@ -3,12 +3,24 @@
 from __future__ import annotations
 
 import contextlib
+import queue
 import threading
 from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import onnxruntime as ort
 
 from predictor.errors import RunCancelledError, RunError, RunTimeoutError
+
+T = TypeVar("T")
+
+
+def report_to(outcomes: queue.SimpleQueue[Any], work: Callable[..., Any], *args: Any) -> None:
+    """Puts the result of `work`, or its exception."""
+    try:
+        outcomes.put(work(*args))
+    except Exception as error:
+        outcomes.put(error)
 
 
 class Cancellation:
@@ -27,6 +39,26 @@ class Cancellation:
         self.options.terminate = True
         if interrupt := self.interrupt:
             interrupt()
+
+    def on_interrupt(self, work: Callable[..., T], *args: Any) -> T:
+        """Calls `work`, and cancels on Ctrl-C. Python handles a signal only while its main thread is free."""
+        main = threading.main_thread()
+        if threading.current_thread() is not main or not main.is_alive():  # At exit, no thread may start.
+            return work(*args)
+        outcomes: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        thread = threading.Thread(target=report_to, args=(outcomes, work, *args), name="paddle-ort run")
+        try:
+            thread.start()
+            outcome = outcomes.get()
+        except BaseException:
+            self.cancel()
+            raise
+        finally:
+            if thread.is_alive():  # Until it ends, it reads the caller's arrays.
+                thread.join()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     @contextlib.contextmanager
     def after(self, seconds: float) -> Iterator[None]:

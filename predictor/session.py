@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -27,7 +28,7 @@ from predictor.splitting import BatchSplitter
 
 # Between operators a worker spins rather than sleeps, but only briefly: idle sessions must not hold cores.
 _SPIN_MICROSECONDS = 200
-
+_SLOW_SECONDS = 0.1  # Beside such a run, the thread that lets Ctrl-C stop it costs nothing.
 
 Model = ConvertedModel | Path | bytes
 
@@ -81,6 +82,7 @@ class OrtEngine:
     backend = "onnxruntime"
     device = Device()
     _splitter: BatchSplitter | None = None
+    _is_slow = True  # Until a run shows otherwise.
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
@@ -114,10 +116,15 @@ class OrtEngine:
     def run(self, feeds: dict[str, Any], wanted: Sequence[int] | None, cancellation: Cancellation) -> list[Any]:
         if arena.floor is None:
             arena.floor = resident_bytes()
+        start = time.monotonic()
         try:
-            outputs = self._compute(self._session or self.session, feeds, wanted, cancellation.options)
+            if self._is_slow and self.device.kind == "cpu":
+                outputs = cancellation.on_interrupt(self._compute, self.session, feeds, wanted, cancellation.options)
+            else:
+                outputs = self._compute(self._session or self.session, feeds, wanted, cancellation.options)
         except Exception as error:
             raise cancellation.reason or self._explain(error, feeds) from None
+        self._is_slow = time.monotonic() - start > _SLOW_SECONDS
         for observe in self.after_run:
             observe(feeds)
         return outputs

@@ -16,6 +16,8 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from predictor.cancellation import report_to
+
 _MIN_INPUT_BYTES = 2**18  # Less is done before another thread has woken.
 _PIECE_BYTES = 2**20  # Of images. The feature maps of much more than this do not stay in the processor's cache.
 _RUNS_BEFORE = 2  # A short-lived process should not pay for the second session.
@@ -96,18 +98,9 @@ def _rows_and_bytes(feeds: dict[str, Any]) -> tuple[int, int]:
 
 
 def _serve(jobs: queue.SimpleQueue[Any]) -> None:
-    while _run_one(jobs.get()):
-        pass
-
-
-def _run_one(job: Any) -> bool:
-    if job is not None:
-        reply, run, *args = job
-        try:
-            reply.put(run(*args))
-        except Exception as error:
-            reply.put(error)
-    return job is not None
+    while job := jobs.get():
+        report_to(*job)
+        del job  # It holds the session and the inputs.
 
 
 def _stop(jobs: queue.SimpleQueue[Any], threads: int) -> None:

@@ -45,13 +45,15 @@ def test_resources_level_off(convnet):
     assert levels[-1][0] <= levels[1][0] + 8
 
 
-def test_ctrl_c_during_a_run_leaves_the_predictor_usable(counter):
+def test_ctrl_c_stops_an_endless_run_and_leaves_the_predictor_usable(counter):
     model = load(counter)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
     threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
+    (backstop := threading.Timer(60, model.cancel)).start()
     with pytest.raises(KeyboardInterrupt):
-        while True:
-            model.run([X, np.array(100_000)])
+        model.run([X, np.array(2**62)])
+    assert backstop.is_alive()
+    backstop.cancel()
     assert model.run([X, np.array(3)])[0] == 3
 
 
