@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import json
 import mmap
+import operator
 import shutil
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -105,7 +106,7 @@ def _legacy_side(description: legacy.pb.ProgramDesc, op_type: str) -> list[tuple
 def _parse_json(data: bytes, file: str) -> tuple[Json, Program]:
     try:
         document = json.loads(data)
-        int(document["base_code"]["version"])
+        operator.index(document["base_code"]["version"])
         program = parse_program(document)
         names = [op.attrs["name"] for op in (*program.inputs, *program.outputs)]
     except (ValueError, KeyError, IndexError, TypeError, AttributeError, RecursionError) as error:

@@ -142,6 +142,12 @@ def top_block(document: Json) -> Json:
     return document["program"]["regions"][0]["blocks"][0]
 
 
+def with_ops(document: Json, ops: list[Json]) -> Json:
+    """The document with other top-level operators."""
+    region = document["program"]["regions"][0] | {"blocks": [top_block(document) | {"ops": ops}]}
+    return document | {"program": document["program"] | {"regions": [region]}}
+
+
 def tagged(tag: str, value: Any) -> Json:
     """An attribute in its saved form. A list becomes an array of `tag`."""
     if isinstance(value, list) and tag != "1.a_intarray":

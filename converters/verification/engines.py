@@ -14,7 +14,7 @@ from converters.converted import ConvertedModel
 from converters.isolation import isolated, memory_files
 from converters.loading import PaddleModel
 from converters.options import Feeds
-from converters.program import Json, Value, fetch_json, op_json, parse_program, top_block
+from converters.program import Json, Value, fetch_json, op_json, parse_program, top_block, with_ops
 from converters.verification.stretches import FRESH_IDS, can_run_in_stretches, run_in_stretches
 from converters.weights import write_weights
 
@@ -72,7 +72,7 @@ class Reference:
             raise RunFailed(runtime.summary(error)) from None
 
     def _run_tapped(self, feeds: Feeds, taps: Sequence[Value]) -> list[np.ndarray]:
-        block = top_block(self._document)  # This fork's own copy.
+        block = top_block(self._document)
         outputs = sum(op["#"] == "1.fetch" for op in block["ops"])
         copies = {value.id: (FRESH_IDS + 2 * index, value.type) for index, value in enumerate(taps)}
         ops = []
@@ -84,8 +84,7 @@ class Reference:
         # Paddle sees a fetch only if its column is above all earlier ones.
         for column, (copy, kind) in enumerate(copies.values(), outputs):
             ops.append(fetch_json(copy, copy + 1, kind, f"tap.{column}", column))
-        block["ops"] = ops
-        with memory_files({"tapped.json": json.dumps(self._document).encode(), "params": b""}) as folder:
+        with memory_files({"tapped.json": json.dumps(with_ops(self._document, ops)).encode(), "params": b""}) as folder:
             params = self._model.params_path
             if self._model.is_legacy:  # The translation drops parameters that no operator reads.
                 params = folder / "params"

@@ -22,6 +22,7 @@ from converters.program import (
     parse_program,
     tagged,
     top_block,
+    with_ops,
 )
 
 STRETCH = 1000  # Operators.
@@ -38,7 +39,7 @@ def can_run_in_stretches(program: Program) -> bool:
 def run_in_stretches(
     document: Json, weights: Mapping[str, np.ndarray], feeds: Feeds, taps: Sequence[Value]
 ) -> list[np.ndarray]:
-    """The outputs, then the values of `taps`. It uses up `document`."""
+    """The outputs, then the values of `taps`."""
     program = parse_program(document)
     saved = dict(zip(program.body.ops, top_block(document)["ops"]))
     ops = [op for op in program.body.ops if op.name not in _EDGES]
@@ -81,7 +82,7 @@ def _run(document: Json, ops: list[Json], given: dict[Value, np.ndarray], kept: 
     fetches = [
         fetch_json(v.id or 0, FRESH_IDS + column, v.type, f"out.{column}", column) for column, v in enumerate(kept)
     ]
-    top_block(document)["ops"] = [*map(feed, range(len(given)), given), *ops, *fetches]
+    document = with_ops(document, [*map(feed, range(len(given)), given), *ops, *fetches])
     with memory_files({"stretch.json": json.dumps(document).encode(), "params": b""}) as folder:
         feeds = {f"in.{column}": array for column, array in enumerate(given.values())}
         return native.run_fresh(folder / "stretch.json", folder / "params", feeds)

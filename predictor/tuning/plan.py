@@ -53,12 +53,15 @@ class Plan:
             if fields.pop("format") > FORMAT:
                 raise ModelError(f"{path} was written by a newer paddle-ort. Upgrade, or tune again.")
             expected = fields.pop("graph_sha256")
-            plan = cls(**fields, graph=graph_path(Path(path)).read_bytes() if expected else b"")
-            sound = plan.provider in PROVIDERS and plan.precision in PRECISIONS and min(plan.threads, plan.workers) > 0
-        except (json.JSONDecodeError, UnicodeDecodeError, KeyError, TypeError, AttributeError, RecursionError):
-            sound = False
-        if not sound:
-            raise ModelError(f"{path} is not a tuning plan. Make one with `paddle-ort tune`.")
+            counts = {name: _count(name, fields.pop(name, 1)) for name in ("threads", "workers")}
+            plan = cls(**fields, **counts, graph=graph_path(Path(path)).read_bytes() if expected else b"")
+            if plan.provider not in PROVIDERS or plan.precision not in PRECISIONS:
+                raise ValueError(f"there is no {plan.precision!r} on {plan.provider!r}")
+        except ModelError:
+            raise
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise ModelError(f"{path} is not a tuning plan: {cause}. Make one with `paddle-ort tune`.") from None
         if expected and hashlib.sha256(plan.graph).hexdigest() != expected:
             raise ModelError(f"{graph_path(Path(path))} is damaged, or is not this plan's graph. Tune again.")
         return plan
@@ -66,3 +69,9 @@ class Plan:
 
 def graph_path(plan: Path) -> Path:
     return plan.with_name(f"{plan.name}.onnx")
+
+
+def _count(name: str, value: Any) -> int:
+    if not isinstance(value, int | float) or value < 1 or value % 1:
+        raise ValueError(f"{name} must be a whole number above 0, not {value!r}")
+    return int(value)

@@ -1,3 +1,4 @@
+import json
 import shutil
 
 import numpy as np
@@ -86,6 +87,15 @@ def test_a_program_saved_again_by_an_editor(dense, tmp_path, encoding):
     text = (dense / "inference.json").read_text().replace(",", ",\r\n")
     (tmp_path / "inference.json").write_bytes(text.encode(encoding))
     assert_is_dense(tmp_path)
+
+
+def test_a_version_that_is_not_a_number(dense, tmp_path):
+    path = laid_out(dense, tmp_path, ["inference.json", "inference.pdiparams"]) / "inference.json"
+    document = json.loads(path.read_bytes())
+    document["base_code"]["version"] = "4"
+    path.write_text(json.dumps(document))
+    with pytest.raises(ModelError, match="is not a Paddle program"):
+        load(tmp_path)
 
 
 def test_several_candidates_are_listed(dense, tmp_path):

@@ -124,16 +124,18 @@ def test_a_plan_of_format_1_keeps_opening(dense, tmp_path):
     stored = {"format": 1, "graph_sha256": None, "model_digest": find_model(dense).digest(), "provider": "cpu"}
     stored |= {
         "precision": "fp32",
-        "threads": 1,
+        "threads": 1.0,  # As some editors save it.
         "workers": 2,
         "conv_search": "auto",
         "float_layers": [],
         "measurements": [],
     }
     (path := tmp_path / "plan.json").write_text(json.dumps(stored), "utf-8-sig")
-    assert load(dense, ("set_tuning_plan", path)).settings.threads == 1
+    assert load(dense, ("set_tuning_plan", path)).engine.session.get_session_options().intra_op_num_threads == 1
     for text, cause in (
         (json.dumps(stored | {"format": 2}), "newer"),
+        (json.dumps(stored | {"threads": "2"}), "threads must be a whole number"),
+        (json.dumps(stored)[:-1] + ",}", "line 1 column"),
         ("[]", "not a tuning plan"),
         ("", "not a tuning plan"),
     ):
