@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from converters.builder import Builder, Var
 from converters.rewrites.affine import is_padded, per_channel, weights_of
 from converters.rewrites.engine import Node, rule
@@ -16,6 +18,7 @@ def pointwise_conv_as_matmul(g: Builder, node: Node) -> Var | None:
     kernel, bias = weights
     if {*kernel.shape[2:], *node.attrs.get("strides", [1])} != {1}:
         return None
-    product = g.MatMul(kernel.reshape(kernel.shape[:2]), g.Reshape(x, [0, 0, -1]))
+    pixels = functools.reduce(g.Mul, (x.sizes(axis, axis + 1) for axis in range(2, x.rank)))
+    product = g.MatMul(kernel.reshape(kernel.shape[:2]), x.reshape(x.sizes(0, 2), pixels))  # -1 fails on no images.
     result = product.reshape(x.sizes(0, 1), len(kernel), x.sizes(2))
     return result + per_channel(bias, x.rank) if bias.any() else result

@@ -6,6 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from converters.builder import Var
+from converters.errors import Decline
 from converters.rewrites.engine import Node
 
 
@@ -26,7 +27,8 @@ Extent = tuple[Size, Size, Size]  # Batch, height and width.
 
 def extent_of(x: Var, fallback: Sequence[Size] | None = None) -> Extent:
     """What the graph knows for certain, else `fallback`, else sizes equal to no other tensor's."""
-    assert x.value.shape is not None
+    if x.value.shape is None:
+        raise Decline("the rank of an operand is not known until run time")
     sizes: list[Size] = []
     for position, axis in enumerate((0, 2, 3)):
         size = x.value.shape[axis]

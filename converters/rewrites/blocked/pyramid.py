@@ -64,9 +64,14 @@ def by_parts(g: Builder, x: Blocked, kernel: np.ndarray, bias: np.ndarray, exten
     total: Var | None = None
     if upsampled := [term for term in terms if term.is_upsampled]:
         total, bias = _at_half_size(g, upsampled, bias, extent), np.zeros_like(bias)
+    sides = None
+    if isinstance(x.origin, Total) and len({term.x.extent for term in terms}) > 1:
+        # A side that is 1 at run time is broadcast. An upsampled side never is.
+        maps = [total, *(term.narrow[0].x.var(g) for term in terms if term.narrow)]
+        sides = g.Max(*(item.sizes(2) for item in maps if item is not None))
     for term in sorted((term for term in terms if not term.is_upsampled), key=lambda term: not term.narrow):
         if term.narrow:
-            total = _through_gate(g, *term.narrow, term.kernel, bias, total)
+            total = _through_gate(g, *term.narrow, term.kernel, bias, total, sides)
         else:
             total = convolution.full(g, term.x, term.kernel, bias, extent, total, pads=[1] * 4).var(g)
         bias = np.zeros_like(bias)
@@ -97,9 +102,18 @@ def _at_half_size(g: Builder, terms: list[_Term], bias: np.ndarray, extent: Exte
 
 
 def _through_gate(
-    g: Builder, widening: Pointwise, gate: Blocked, kernel: np.ndarray, bias: np.ndarray, plus: Var | None
+    g: Builder,
+    widening: Pointwise,
+    gate: Blocked,
+    kernel: np.ndarray,
+    bias: np.ndarray,
+    plus: Var | None,
+    sides: Var | None,
 ) -> Var:
-    """The combined kernel is linear in the gate, and so differs for each image of a batch."""
+    """The combined kernel is linear in the gate, and so differs for each image of a batch.
+
+    `sides` is a height and width that the input must first be broadcast to.
+    """
     x = widening.x
     shares = [kernel[:, [channel]] * row[None] for channel, row in enumerate(widening.kernel)]
     packed = np.stack([convolution.packed_for(x, share) for share in shares])
@@ -111,11 +125,16 @@ def _through_gate(
         return [dense(result, len(kernel), x.extent).var(g)]
 
     def one_by_one() -> list[Var]:
+        images = x if sides is None else x.from_blocks(x.by_blocks(g).expand(sides, 1), x.extent)
+
         def image(i: Var) -> list[Var]:
-            return convolve(x.var(g)[i : i + 1], kernels[i], None if plus is None else plus[i : i + 1])
+            return convolve(images.var(g)[i : i + 1], kernels[i], None if plus is None else plus[i : i + 1])
 
         return g.loop(image, [], count=x.var(g).size(0))
 
-    (result,) = g.cond(g.Equal(x.var(g).size(0), 1), lambda: convolve(x.var(g), kernels, plus), one_by_one)
-    sizes = g.Shape(x.var(g)) + [0, packed.shape[1] - x.width, 0, 0]  # noqa: RUF005
-    return g.Reshape(result, sizes, allowzero=1)
+    is_direct = g.Equal(x.var(g).size(0), 1)
+    if sides is not None:
+        fits = g.Equal(x.var(g).sizes(2), sides)
+        is_direct = is_direct & fits[0] & fits[1]
+    (result,) = g.cond(is_direct, lambda: convolve(x.var(g), kernels, plus), one_by_one)
+    return result.reshape(x.var(g).sizes(0, 1), packed.shape[1], x.var(g).sizes(2) if sides is None else sides)

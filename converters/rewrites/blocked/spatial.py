@@ -76,7 +76,8 @@ def reduce_channels(g: Builder, node: Node, x: Blocked) -> Blocked | None:
     if count != x.width:
         return None
     size, sides = block_size(), x.var(g).sizes(2)
-    by_block = g.Reshape(x.var(g), g.ints(0, size, x.width // size, sides[:1] * sides[1:]))
+    # Beside a 0, ONNX Runtime would turn the product into -1, which fails on an empty batch.
+    by_block = x.var(g).reshape(x.var(g).sizes(0, 1), size, x.width // size, sides[:1] * sides[1:])
     lanes = g.MaxPool(by_block, kernel_shape=[x.width // size, 1], domain=NCHWC)
     lanes.value.type = x.value.type
     plane = g.ReduceMax(g.Reshape(lanes, g.ints(0, 1, sides, size)), [4], keepdims=0)

@@ -48,15 +48,15 @@ _FORMS = (_Form(axes=2, min_width=80, min_pixels=640), _Form(axes=1, min_width=3
 def use_winograd(graph: ir.Graph) -> int:
     """The largest maps go first, since they save the most for each byte of weights."""
     convs = [Node(Builder(), raw) for raw in graph if (raw.domain, raw.op_type) == (NCHWC, "Conv")]
-    sized = [(conv.raw, likely_pixels(recorded_extent(conv[0]))) for conv in convs if _is_plain_3x3(conv)]
+    sized = [(conv, likely_pixels(recorded_extent(conv[0]))) for conv in convs if _is_plain_3x3(conv)]
     count, room = 0, _MAX_EXTRA_BYTES
-    for raw, pixels in sorted(sized, key=lambda item: -item[1]):
-        kernel = Node(Builder(), raw)[1].known("the kernel")
+    for conv, pixels in sorted(sized, key=lambda item: -item[1]):
+        kernel = conv[1].known("the kernel")
         width = kernel.shape[0] * kernel.shape[1] / sum(kernel.shape[:2])
-        for form in _FORMS if _dilation(Node(Builder(), raw)) == 1 else _FORMS[1:]:
+        for form in _FORMS if _dilation(conv) == 1 else _FORMS[1:]:
             extra = kernel.nbytes * 2**form.axes
             is_worthwhile = width >= form.min_width and pixels >= form.min_pixels and extra <= room
-            if is_worthwhile and try_rule(functools.partial(_on_large_maps, form=form), raw):
+            if is_worthwhile and try_rule(functools.partial(_on_large_maps, form=form), conv.raw):
                 count, room = count + 1, room - extra
                 break
     return count
@@ -91,9 +91,9 @@ def _on_large_maps(g: Builder, conv: Node, form: _Form) -> Var | None:
 
 def _convolved(g: Builder, conv: Node, axes: int) -> Var:
     x, size, dilation = conv[0], block_size(), _dilation(conv)
-    outputs, inputs = conv[1].known("the kernel").shape[:2]
-    kernel = conv[1].known("the kernel").reshape(outputs // size, inputs // size, 3, 3, size, size)
-    kernel = np.einsum("py,oiyxab->poixab", _G, kernel)
+    packed = conv[1].known("the kernel")
+    outputs, inputs = packed.shape[:2]
+    kernel = np.einsum("py,oiyxab->poixab", _G, packed.reshape(outputs // size, inputs // size, 3, 3, size, size))
 
     def products(x: Var, kernel: np.ndarray, taps: int) -> Var:
         weights = kernel.astype(np.float32).reshape(_PRODUCTS * outputs, inputs, 1, taps)
