@@ -9,13 +9,14 @@ import onnx_ir as ir
 
 from converters import graphs
 from converters.options import Target
-from converters.rewrites import activations, affine, attention, cuda, shapes, upsampling
+from converters.rewrites import activations, affine, attention, cuda, linear, shapes, upsampling
 from converters.rewrites.blocked import tokens
 from converters.rewrites.blocked.layout import BlockedLayout
 from converters.rewrites.blocked.machine import block_size
 from converters.rewrites.blocked.winograd import use_winograd
 from converters.rewrites.denormals import zero_denormal_weights
 from converters.rewrites.engine import Pass, Rule, apply_in_order, apply_rules
+from converters.rewrites.sharing import share_equal_weights
 
 Stage = list[Rule] | Pass
 
@@ -34,8 +35,9 @@ def stages(target: Target) -> list[Stage]:
         [attention.project_heads_by_convolution] if blocked else [],
         [attention.fuse_attention, shapes.merge_transposes] if target != "portable" else [],
         *(_TOKENS if blocked else []),
-        [attention.linear_as_gemm, activations.softmax_over_planes] if target == "cpu" else [],
+        [linear.linear_as_gemm, activations.softmax_over_planes] if target == "cpu" else [],
         *(_BLOCKED if blocked else []),
+        Pass("share_equal_weights", share_equal_weights),
     ]
 
 

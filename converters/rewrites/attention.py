@@ -1,4 +1,4 @@
-"""Transformers: attention in a faster form, and linear layers with their bias inside the product."""
+"""Recognises attention, and gives it a faster form."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from converters.builder import Builder, Var
 from converters.rewrites.affine import as_affine
 from converters.rewrites.blocked.tokens import MIN_FEATURES
 from converters.rewrites.engine import Node, is_float32, maker, rule
+from converters.rewrites.linear import as_linear
 from converters.rewrites.sizes import Size, Sizes
 
 _LONG_ATTENTION = 2**19  # Scores in one head, above which they are better never stored.
@@ -20,13 +21,17 @@ _LONG_ATTENTION = 2**19  # Scores in one head, above which they are better never
 class _Heads:
     """(x @ weight + bias) * scale, reshaped by `split` and laid out as [batch, heads, length, size]."""
 
-    x: Var
+    product: Node
     weight: np.ndarray
     bias: np.ndarray
     scale: float
     heads: int
     split: Node
     rows: list[Size]  # The first two sizes of the reshape's target.
+
+    @property
+    def x(self) -> Var:
+        return self.product[0]
 
     def as_split(self, g: Builder) -> Var:
         """`x` with the model's own idea of the batch and the length."""
@@ -53,14 +58,6 @@ def _without_scale(x: Var) -> tuple[Var, float]:
     while (step := as_affine(maker(x, "Mul", "Div"))) and step.scale.size == 1:
         x, scale = step.x, scale * step.scale.item()
     return x, scale
-
-
-def _linear(x: Var) -> tuple[Var, np.ndarray, np.ndarray] | None:
-    shift = as_affine(maker(x, "Add", shared=True), -1)
-    product = maker(shift.x if shift else x, "MatMul", shared=True)
-    if not product or (weight := product.const(1)) is None or weight.ndim != 2 or not is_float32(x):
-        return None
-    return product[0], weight, np.broadcast_to(shift.bias if shift else 0, weight.shape[1]).astype(np.float32)
 
 
 def _picked(x: Var) -> tuple[Var, int, int] | None:
@@ -90,16 +87,16 @@ def _heads(x: Var, axes: list[int], sizes: Sizes) -> _Heads | None:
             axes = [axis + (axis >= dropped) for axis in axes] + [dropped]
         elif factor == 1:
             return None
-    linear, target = _linear(split[0]), sizes.held_in(split[1])
+    linear, target = as_linear(split[0]), sizes.held_in(split[1])
     if not linear or not target or split[0].rank != 3 or axes != ([0, 2, 1, 3] if part is None else [0, 3, 1, 4, 2]):
         return None
-    source, weight, bias = linear
+    product, weight, bias = linear
     *parts, heads, size = split.out.shape[2:]
     count = parts[0] if parts else 1
     if not heads or not size or not count or count * heads * size != weight.shape[1]:
         return None
     columns = np.split(np.arange(weight.shape[1]), count)[part or 0]
-    return _Heads(source, weight[:, columns], bias[columns], scale, heads, split, target[:2])
+    return _Heads(product, weight[:, columns], bias[columns], scale, heads, split, target[:2])
 
 
 def _attention_at(node: Node) -> _Attention | None:
@@ -115,7 +112,9 @@ def _attention_at(node: Node) -> _Attention | None:
             q, v = (_heads(x, [0, 1, 2, 3], sizes) for x in (product[0], node[1]))
             k = _heads(product[1], [0, 1, 3, 2], sizes)
             if q and k and v and v.scale == 1 and (scale := scale * q.scale * k.scale):
-                return _Attention(q, k, v, scale, mask)
+                # A decoding loop would project its keys and values again on every trip.
+                is_local = all(part.product.raw.graph is node.raw.graph for part in (q, k, v))
+                return _Attention(q, k, v, scale, mask) if is_local else None
     return None
 
 
@@ -160,6 +159,13 @@ def fuse_attention(g: Builder, node: Node) -> Var | None:
     q, k, v, scale, mask = found
     x = q.as_split(g)
     if mask is not None:
+        # Attention broadcasts the mask's batch and heads to the scores, and nothing the other way.
+        mask = mask.unsqueeze(*range(4 - mask.rank))
+        if q.heads == 1 and mask.shape[1] != 1:
+            return None
+        sizes = Sizes()
+        if sizes.of(mask, 0) not in (1, sizes.of(x, 0)) or sizes.of(mask, 2) not in (1, sizes.of(x, 1)):
+            x = x.expand(mask.sizes(0, 1), mask.sizes(2, 3), 1).hint([None, None, len(q.weight)])
         length = x.sizes(1, 2)
         mask = mask.expand(1, 1, length, length)
     weight, bias = np.concatenate([q.weight, k.weight, v.weight], axis=1), np.concatenate([q.bias, k.bias, v.bias])
@@ -167,14 +173,3 @@ def fuse_attention(g: Builder, node: Node) -> Var | None:
     result.value.type = x.value.type
     result.hint([*x.shape[:2], v.weight.shape[1]])
     return g.Reshape(result, [0, 0, q.heads, v.weight.shape[1] // q.heads]).transpose(0, 2, 1, 3)
-
-
-@rule("Add")
-def linear_as_gemm(g: Builder, node: Node) -> Var | None:
-    """Gemm adds the bias as it goes, but takes only matrices."""
-    shift = as_affine(node, -1)
-    product = shift and maker(shift.x, "MatMul")
-    if not product or node.out.rank < 3 or not (linear := _linear(node.out)):
-        return None
-    x, weight, bias = linear
-    return g.Gemm(x.reshape(-1, len(weight)), product[1], bias).reshape(x.sizes(0, -1), weight.shape[1])

@@ -81,12 +81,21 @@ def rule(*op_types: str) -> Callable[[Replace], Rule]:
 
 
 def maker(x: Var | None, *op_types: str, shared: bool = False) -> Node | None:
-    """The node of one of these types that makes `x`. Unless `shared`, nothing else may use `x`."""
+    """The node of one of these types that makes `x`. Unless `shared`, it must be free to move to its reader."""
     raw = x.value.producer() if x is not None else None
     if x is None or raw is None or x.value is not raw.outputs[0]:
         return None
     node = Node(x.g, raw)
-    return node if node.op_type in op_types and (shared or len(users(x)) == 1) else None
+    if node.op_type not in op_types:
+        return None
+    # Merged with a reader in a loop's body, it would run on every trip.
+    return node if shared or [user.graph for user in x.value.consumers()] == [raw.graph] else None
+
+
+def is_live(x: Var) -> bool:
+    """False for a remembered value whose node has since been dropped as unread, or was never inserted."""
+    raw = x.value.producer()
+    return raw is None or raw.graph is not None or raw in x.g.nodes
 
 
 def users(x: Var) -> list[Node]:

@@ -14,7 +14,7 @@ from converters.rewrites.blocked import convolution, pyramid, spatial
 from converters.rewrites.blocked.geometry import Extent, Size, after_window, extent_of
 from converters.rewrites.blocked.machine import NCHWC, block_size, fuses
 from converters.rewrites.blocked.tensor import CHANNELS_LAST, Blocked, Gated, Pointwise, Total, join, to_blocked
-from converters.rewrites.engine import Node, is_float32, maker
+from converters.rewrites.engine import Node, is_float32, is_live, maker
 
 # Each maps finite filler to finite filler. The values are the parameters that a convolution fuses them with.
 ACTIVATIONS: dict[str, Callable[[Node], list[float]] | None] = {
@@ -74,7 +74,7 @@ class BlockedLayout:
 
     def _blocked(self, g: Builder, x: Var, channels: int) -> Blocked:
         known = self._twins.get(x.value) or self._entered.get(x.value)
-        if known is None or ((made_by := known.value.producer()) and made_by.graph is None and made_by not in g.nodes):
+        if known is None or not is_live(known.var(g)):
             known = self._entered[x.value] = to_blocked(g, x, channels)
         return known
 

@@ -14,10 +14,11 @@ from converters.builder import Builder, Var
 from converters.rewrites.affine import AFFINE_OPS, as_affine, per_channel
 from converters.rewrites.blocked.layout import ACTIVATIONS
 from converters.rewrites.blocked.tensor import CHANNELS_FIRST, CHANNELS_LAST
-from converters.rewrites.engine import Node, is_float32, maker, rule, users
+from converters.rewrites.engine import Node, is_float32, is_live, maker, rule, users
 from converters.rewrites.sizes import Sizes
 
 MIN_FEATURES = 64  # For narrower layers, changing the layout costs more than it gains.
+_MAP_TO_MAP = (*ACTIVATIONS, *AFFINE_OPS, "MaxPool", "AveragePool", "Concat", "Resize", "DepthToSpace")
 
 
 @dataclass(frozen=True)
@@ -27,9 +28,8 @@ class _Image:
     value: ir.Value
     leading: ir.Value
 
-    def as_tokens(self, g: Builder) -> Var:
-        image = Var(g, self.value)
-        return image.transpose(*CHANNELS_LAST).reshape(Var(g, self.leading), image.shape[1])
+    def as_tokens(self, g: Builder, features: int) -> Var:
+        return Var(g, self.value).transpose(*CHANNELS_LAST).reshape(Var(g, self.leading), features)
 
 
 class TokensAsPixels:
@@ -43,7 +43,7 @@ class TokensAsPixels:
         if node.op_type == "Shape" and (twin := self._twins.get(node[0].value)):
             sizes = g.ints(Var(g, twin.leading), node[0].shape[-1])
             return sizes[node.attrs.get("start") : node.attrs.get("end")]
-        if not is_float32(node.out) or node.out.rank < 2 or not node.out.shape[-1]:
+        if not is_float32(node.out) or node.out.rank < 2 or not (features := node.out.shape[-1]):
             return None
         if node.op_type == "MatMul":
             image = self._linear(g, node)
@@ -53,7 +53,7 @@ class TokensAsPixels:
             image = self._elementwise(g, node) if node.op_type in (*ACTIVATIONS, *AFFINE_OPS) else None
         if image is None:
             return None
-        result = image.as_tokens(g)
+        result = image.as_tokens(g, features)
         self._twins[result.value] = image
         return result
 
@@ -65,9 +65,9 @@ class TokensAsPixels:
         if (image := self._twins.get(x.value)) is None:
             if min(weight.shape) < MIN_FEATURES:
                 return None
-            if x.value not in self._entered:
-                self._entered[x.value] = _as_one_row(g, x, len(weight))
-            image = self._entered[x.value]
+            image = self._entered.get(x.value)
+            if image is None or not all(is_live(Var(g, value)) for value in (image.value, image.leading)):
+                image = self._entered[x.value] = _as_one_row(g, x, len(weight))
         return replace(image, value=g.Conv(Var(g, image.value), weight.T[:, :, None, None]).value)
 
     def _elementwise(self, g: Builder, node: Node) -> _Image | None:
@@ -97,10 +97,23 @@ def _from_feature_map(g: Builder, node: Node) -> _Image | None:
     if order == CHANNELS_LAST and maker(node[0], "Conv", shared=True):
         return _Image(node[0].value, g.ints(node[0].size(0), node[0].sizes(2)).value)
     flat = maker(node[0], "Reshape", "Squeeze") if order == (0, 2, 1) else None
-    if not flat or flat[0].rank != 4 or not _keeps_batch_and_channels(flat):
+    if not flat or flat[0].rank != 4 or not _keeps_batch_and_channels(flat) or not _has_pixels(flat[0]):
         return None
     x = flat[0]
     return _Image(x.value, g.ints(x.sizes(0, 1), x.sizes(2, 3) * x.sizes(3)).value)
+
+
+def _has_pixels(x: Var) -> bool:
+    """Conv takes no empty image. So if the map comes from one, the model does not either."""
+    while not all(x.shape[2:]):
+        if maker(x, "Conv", "ConvTranspose", shared=True):
+            return True
+        step = maker(x, *_MAP_TO_MAP, shared=True)
+        maps = [item for item in step.inputs if item is not None and item.const is None] if step else []
+        if not maps or maps[0].rank != 4:
+            return False
+        x = maps[0]
+    return True
 
 
 @rule("Reshape")

@@ -44,15 +44,29 @@ def up(x, factor=2, mode="nearest"):
     return F.interpolate(x, scale_factor=factor, mode=mode)
 
 
+def heads(x, seed):
+    return linear(x, 8, seed).reshape([0, 0, 2, 4]).transpose([0, 2, 1, 3])
+
+
+def attend(q, k, v, mask=0.0, axis=-1):
+    return (F.softmax(paddle.matmul(q * 0.5, k, transpose_y=True) + mask, axis) @ v).transpose([0, 2, 1, 3])
+
+
 def rewritten(tmp_path, function, inputs, target="cpu", dynamic=None):
-    """The counts and the graph, once it has given Paddle's answer on every input."""
-    export(tmp_path, function, inputs[0], dynamic=dynamic or ((0, 2, 3) if inputs[0].ndim == 4 else (0, 1)))
+    """The counts and the graph, once it has given Paddle's answer on every input, or tuple of inputs."""
+    inputs = [item if isinstance(item, tuple) else (item,) for item in inputs]
+    export(tmp_path, function, *inputs[0], dynamic=dynamic or ((0, 2, 3) if inputs[0][0].ndim == 4 else (0, 1)))
     graph = plain_graph(tmp_path)
     counts = rewrite(graph, target)
     session = session_for(graph)
-    for x in inputs:
-        assert_same(session.run(None, {"x0": x}), paddle_outputs(tmp_path, {"x0": x}))
+    for arrays in inputs:
+        feeds = {f"x{index}": x for index, x in enumerate(arrays)}
+        assert_same(session.run(None, feeds), paddle_outputs(tmp_path, feeds))
     return counts, graph
+
+
+def count(nodes, op_type):
+    return sum(node.op_type == op_type for node in nodes)
 
 
 def stem(x, channels=40, seed=0):

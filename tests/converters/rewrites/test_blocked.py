@@ -9,6 +9,7 @@ from tests.converters.rewrites.networks import (
     IMAGES,
     blocked_kernels,
     conv,
+    count,
     deconv,
     gate,
     norm,
@@ -98,6 +99,30 @@ def test_blocked_layout(name, tmp_path):
 def test_a_convolution_moves_before_an_even_nearest_upsampling(factor, mode, halved, tmp_path):
     _, graph = rewritten(tmp_path, lambda x: conv(up(stem(x), factor, mode), 7, 3), IMAGES)
     assert all(node.op_type != "Upsample" for node in graph) == halved
+
+
+@blocked_kernels
+def test_an_empty_batch(tmp_path):
+    middles = [STAYS_BLOCKED[name] for name in ("spatial_attention", "gate", "shuffle", "deconvolution", "pools")]
+    _, graph = rewritten(tmp_path, lambda x: [conv(middle(x), 7, 3) for middle in middles], [IMAGES[0], IMAGES[0][:0]])
+    assert count(graph, "MaxPool") == 2
+
+
+def gated_lateral(x, seed=0):
+    lateral = conv(stem(x, 6), 64, bias=False, seed=seed)
+    return lateral * gate(lateral)
+
+
+@blocked_kernels
+@pytest.mark.parametrize(
+    "other", [lambda y: up(conv(y, 64, 3, stride=2)), lambda y: gated_lateral(y, seed=1)], ids=["upsampled", "gated"]
+)
+@pytest.mark.parametrize("batch", [1, 2])
+def test_a_sum_convolved_by_parts_still_broadcasts(other, batch, tmp_path):
+    sides = [((6, 8), (6, 8)), ((1, 1), (2, 2)), ((1, 8), (6, 8)), ((2, 2), (1, 1))]
+    inputs = [(floats(batch, 4, *one), floats(batch, 4, *two, seed=1)) for one, two in sides]
+    _, graph = rewritten(tmp_path, lambda x, y: conv(gated_lateral(x) + other(y), 7, 3), inputs, dynamic=(2, 3))
+    assert count(graph.all_nodes(), "Expand") and not count(graph, "Upsample")
 
 
 @pytest.mark.parametrize("target", ["portable", "gpu"])

@@ -9,9 +9,11 @@ from converters.rewrites import stages
 from tests.converters.rewrites.networks import (
     IMAGES,
     TOKENS,
+    attend,
     conv,
     deconv,
     gate,
+    heads,
     linear,
     norm,
     rewritten,
@@ -22,17 +24,9 @@ from tests.converters.rewrites.networks import (
 from tests.oracle import floats, weight
 
 
-def heads(x, seed):
-    return linear(x, 8, seed).reshape([0, 0, 2, 4]).transpose([0, 2, 1, 3])
-
-
 def as_map(x, batch=None):
     """Tokens as an image that is one pixel high."""
     return x.transpose([0, 2, 1]).reshape([batch or paddle.shape(x)[0], 8, 1, -1])
-
-
-def attend(q, k, v, mask=0.0, axis=-1):
-    return (F.softmax(paddle.matmul(q * 0.5, k, transpose_y=True) + mask, axis) @ v).transpose([0, 2, 1, 3])
 
 
 def fused_projection(x):
@@ -132,7 +126,7 @@ RULES = {
         [lambda x: conv(as_map(x, batch=1), 6, 3), lambda x: as_map(x) * 2],
     ),
     "pointwise_conv_as_matmul": (
-        IMAGES,
+        [*IMAGES, floats(0, 4, 6, 8)],
         [lambda x: conv(x, 6)],
         [lambda x: conv(x, 6, stride=2), lambda x: conv(x, 6, 3)],
     ),

@@ -4,7 +4,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
-from tests.converters.rewrites.networks import IMAGES, blocked_kernels, conv, linear, rewritten, w
+from tests.converters.rewrites.networks import IMAGES, blocked_kernels, conv, count, linear, rewritten, w
 from tests.oracle import floats, session_for
 
 pytestmark = blocked_kernels
@@ -22,19 +22,22 @@ def sized_by_the_middle(x):
     return linear(F.relu(hidden), 66), paddle.shape(hidden)
 
 
-def count(graph, op_type):
-    return sum(node.op_type == op_type for node in graph)
-
-
 # Name: (function, inputs, products that remain, times that the blocked layout is left).
 CASES = {
     "feed_forward": (lambda x: linear(F.gelu(linear(x, 130)), 70) + x, WIDE, 0, 1),
     "gated": (lambda x: linear(F.silu(linear(x, 96)) * linear(x, 96, seed=1), 8), WIDE, 0, 1),
     "scaled": (lambda x: linear(2 - F.relu6(linear(x, 96)) * w(96), 8), WIDE, 0, 1),
     "shape_of_a_hidden_layer": (sized_by_the_middle, WIDE, 0, 1),
+    "layer_read_only_for_its_shape": (lambda x: (paddle.shape(linear(x, 64)), linear(x, 66)), WIDE, 0, 1),
     "matrix": (lambda x: linear(x[:, 0], 64), WIDE, 0, 1),
     "bias_by_position": (lambda x: linear(linear(x[:, :1].tile([1, 64, 1]), 64) + w(64, 1), 64), WIDE, 0, 2),
     "from_a_flat_map": (lambda x: linear(conv(x, 20).flatten(2).transpose([0, 2, 1]), 6), IMAGES, 0, 1),
+    "from_an_activated_map": (
+        lambda x: linear(F.swish(conv(x, 20) + conv(x, 20, 3)).flatten(2).transpose([0, 2, 1]), 6),
+        IMAGES,
+        0,
+        1,
+    ),
     "from_channels_last": (lambda x: linear(conv(x, 20).transpose([0, 2, 3, 1]), 6), IMAGES, 0, 1),
     "batch_joined_to_pixels": (
         lambda x: linear(conv(x, 20).reshape([1, 20, -1]).transpose([0, 2, 1]), 6),
@@ -60,10 +63,7 @@ def test_no_tokens(shape, tmp_path):
     assert session_for(graph).run(None, {"x0": floats(*shape, 70)})[0].shape == (*shape, 70)
 
 
-def test_long_attention_goes_tile_by_tile(tmp_path):
-    def attention(x):
-        q, k, v = (linear(x, 12, seed).reshape([0, 0, 3, 4]).transpose([0, 2, 1, 3]) for seed in range(3))
-        return F.softmax(paddle.matmul(q, k, transpose_y=True) / 2) @ v
-
-    _, graph = rewritten(tmp_path, attention, [*WIDE, floats(2, 750, 70)])
-    assert count(graph.all_nodes(), "MultiHeadAttention") == 1
+def test_a_map_with_no_pixels(tmp_path):
+    maps = [floats(2, 64, 2, 3), floats(2, 64, 0, 3)]
+    _, graph = rewritten(tmp_path, lambda x: linear(F.relu(x).flatten(2).transpose([0, 2, 1]), 64), maps)
+    assert count(graph, "Conv") == 1

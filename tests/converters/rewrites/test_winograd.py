@@ -9,7 +9,7 @@ from converters.isolation import isolated
 from converters.options import ConversionOptions
 from converters.pipeline import convert_source
 from converters.rewrites.blocked import winograd
-from tests.converters.rewrites.networks import blocked_kernels, conv, rewritten, stem
+from tests.converters.rewrites.networks import blocked_kernels, conv, count, rewritten, stem
 from tests.oracle import export, floats, session_for
 
 pytestmark = blocked_kernels
@@ -30,7 +30,7 @@ def test_wide_layers(channels, is_static, tmp_path):
     inputs, dynamic = ([IMAGES[1], IMAGES[1][:1]], (0,)) if is_static else (IMAGES, (0, 2, 3))
     counts, graph = rewritten(tmp_path, lambda x: residual(x, channels), inputs, dynamic=dynamic)
     assert counts["winograd"] == 2
-    assert sum(node.op_type == "If" for node in graph) == (0 if is_static else 2)
+    assert count(graph, "If") == (0 if is_static else 2)
 
 
 @pytest.mark.parametrize("dilation", [2, 3])

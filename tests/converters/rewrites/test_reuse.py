@@ -1,0 +1,62 @@
+"""What a model computes or stores once, its rewritten form does too."""
+
+import numpy as np
+import onnx_ir as ir
+import paddle
+import paddle.nn.functional as F
+import pytest
+
+from converters import graphs, nodes
+from converters.builder import Builder, Var
+from converters.rewrites.sharing import share_equal_weights
+from tests.converters.rewrites.networks import IMAGES, TOKENS, attend, conv, count, linear, rewritten, w
+from tests.oracle import floats, session_for
+
+
+def thrice(step, x):
+    return paddle.static.nn.while_loop(lambda i, x: i < 3, lambda i, x: [i + 1, step(x)], [paddle.zeros([1]), x])[1]
+
+
+def scaled_in_a_loop(x):
+    y = conv(x, 4, 3, bias=False)
+    return thrice(lambda x: F.tanh(x + y * 2), x)
+
+
+def decoder(x):
+    keys, values = linear(x, 8, 1), linear(x, 8, 2)
+
+    def step(x):
+        q, k, v = (y.reshape([0, 0, 2, 4]).transpose([0, 2, 1, 3]) for y in (x @ weight, keys, values))
+        return attend(q, k, v).reshape([0, 0, 8])
+
+    weight = w(8, 8)
+    return thrice(step, x)
+
+
+@pytest.mark.parametrize(("function", "inputs"), [(scaled_in_a_loop, IMAGES), (decoder, TOKENS)])
+def test_no_layer_moves_into_a_loop(function, inputs, tmp_path):
+    _, graph = rewritten(tmp_path, function, inputs)
+    (body,) = (graphs.subgraphs(node)[0] for node in graph if node.op_type == "Loop")
+    assert count(body.all_nodes(), "Conv") == count(body.all_nodes(), "Gemm") == 0
+
+
+def test_shared_layers_keep_one_copy_of_their_weights(tmp_path):
+    def albert(x):
+        weights = [w(64, 64, seed=seed) for seed in range(3)]
+        for _ in range(4):
+            x = attend(*((x @ y).reshape([0, 0, 2, 32]).transpose([0, 2, 1, 3]) for y in weights)).reshape([0, 0, 64])
+        return x
+
+    _, graph = rewritten(tmp_path, albert, [floats(2, 5, 64)])
+    assert sum(value.const_value.size for value in graph.initializers.values()) < 4 * 64 * 64
+
+
+def test_weights_that_differ_anywhere_stay_apart():
+    g, x = Builder(), nodes.placeholder("float32", [64, 64], "x")
+    weights = np.ones((3, 64, 64), "f")
+    weights[1, 0, 1] = 5
+    y = Var(g, x) * weights[0] * weights[1] * weights[2]
+    y.value.name = "y"
+    graph = ir.Graph([x], [y.value], nodes=g.nodes, name="products")
+    assert share_equal_weights(graph) == 1
+    np.testing.assert_array_equal(session_for(graph).run(None, {"x": weights[0]})[0], weights[1])
