@@ -18,7 +18,10 @@ from converters.rewrites.engine import Node, is_float32, is_live, maker, rule, u
 from converters.rewrites.sizes import Sizes
 
 MIN_FEATURES = 64  # For narrower layers, changing the layout costs more than it gains.
-_MAP_TO_MAP = (*ACTIVATIONS, *AFFINE_OPS, "MaxPool", "AveragePool", "Concat", "Resize", "DepthToSpace")
+_NEVER_EMPTYING = (
+    *ACTIVATIONS, *AFFINE_OPS, "MaxPool", "AveragePool", "Concat", "Resize", "DepthToSpace", "Reshape", "Transpose",
+    "Squeeze", "Unsqueeze", "LayerNormalization",
+)  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -104,16 +107,12 @@ def _from_feature_map(g: Builder, node: Node) -> _Image | None:
 
 
 def _has_pixels(x: Var) -> bool:
-    """Conv takes no empty image. So if the map comes from one, the model does not either."""
-    while not all(x.shape[2:]):
-        if maker(x, "Conv", "ConvTranspose", shared=True):
-            return True
-        step = maker(x, *_MAP_TO_MAP, shared=True)
-        maps = [item for item in step.inputs if item is not None and item.const is None] if step else []
-        if not maps or maps[0].rank != 4:
-            return False
-        x = maps[0]
-    return True
+    """Conv takes no empty image, so a map that comes from one has pixels."""
+    if all(x.shape[2:]):
+        return True
+    while step := maker(x, *_NEVER_EMPTYING, shared=True):
+        x = next((item for item in step.inputs if item is not None and item.const is None), step[0])
+    return maker(x, "Conv", "ConvTranspose", shared=True) is not None
 
 
 @rule("Reshape")

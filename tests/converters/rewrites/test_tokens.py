@@ -17,6 +17,11 @@ def twice(x):
     return x @ weight @ weight
 
 
+def stage(x):
+    tokens = F.layer_norm(conv(x, 20).flatten(2).transpose([0, 2, 1]), 20)
+    return tokens.reshape([0, paddle.shape(x)[2], paddle.shape(x)[3], 20]).transpose([0, 3, 1, 2])
+
+
 def sized_by_the_middle(x):
     hidden = linear(x, 90)
     return linear(F.relu(hidden), 66), paddle.shape(hidden)
@@ -38,6 +43,7 @@ CASES = {
         0,
         1,
     ),
+    "from_a_stage_of_tokens": (lambda x: linear(stage(x).flatten(2).transpose([0, 2, 1]), 6), IMAGES, 0, 2),
     "from_channels_last": (lambda x: linear(conv(x, 20).transpose([0, 2, 3, 1]), 6), IMAGES, 0, 1),
     "batch_joined_to_pixels": (
         lambda x: linear(conv(x, 20).reshape([1, 20, -1]).transpose([0, 2, 1]), 6),
