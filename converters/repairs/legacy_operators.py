@@ -4,19 +4,17 @@ from __future__ import annotations
 
 from paddle.base import core
 
-from converters.repairs.translation import new_variable
+from converters.repairs.editing import insert, last_to_first, new_variable, variable
 
 
 def respell_operators(program: core.ProgramDesc) -> None:
-    for block in map(program.block, range(program.num_blocks())):
-        for index in reversed(range(block.op_size())):
-            op = block.op(index)
-            if op.type() == "mul":
-                _respell_mul(block, index)
-            elif op.type() in ("nearest_interp", "bilinear_interp"):
-                _scale_each_axis(op)
-            elif op.type() == "norm" and not op.outputs().get("Norm"):
-                _restore_norm_output(block, op)
+    for block, index, op in last_to_first(program):
+        if op.type() == "mul":
+            _respell_mul(block, index)
+        elif op.type() in ("nearest_interp", "bilinear_interp"):
+            _scale_each_axis(op)
+        elif op.type() == "norm" and not op.outputs().get("Norm"):
+            _restore_norm_output(block, op)
 
 
 def _scale_each_axis(op: core.OpDesc) -> None:
@@ -28,14 +26,14 @@ def _scale_each_axis(op: core.OpDesc) -> None:
 
 def _restore_norm_output(block: core.BlockDesc, op: core.OpDesc) -> None:
     """Exports drop it, and the translator insists on it."""
-    result = block.find_var_recursive(op.output("Out")[0].encode())
+    result = variable(block, op.output("Out")[0])
     op.set_output("Norm", [new_variable(block, result.dtype(), result.shape())])
 
 
 def _respell_mul(block: core.BlockDesc, index: int) -> None:
     """The translator's reshapes around `mul` misdeclare its rank and cannot take two unknown sizes."""
     op = block.op(index)
-    x, y = (block.find_var_recursive(op.input(slot)[0].encode()) for slot in ("X", "Y"))
+    x, y = (variable(block, op.input(slot)[0]) for slot in ("X", "Y"))
     kept = op.attr("x_num_col_dims") if op.has_attr("x_num_col_dims") else 1
     if len(y.shape()) != 2:
         return
@@ -44,11 +42,8 @@ def _respell_mul(block: core.BlockDesc, index: int) -> None:
     op._set_attr("trans_y", False)
     if len(x.shape()) == kept + 1:
         return
-    rows = new_variable(block, x.dtype(), [*x.shape()[:kept], y.shape()[0]])
-    op.set_input("X", [rows])
-    flatten = block._insert_op(index)
-    flatten.set_type("flatten_contiguous_range")
+    flatten = insert(block, index, "flatten_contiguous_range", x.dtype(), [*x.shape()[:kept], y.shape()[0]])
+    op.set_input("X", flatten.output("Out"))
     flatten.set_input("X", [x.name()])
-    flatten.set_output("Out", [rows])
     flatten._set_attr("start_axis", kept)
     flatten._set_attr("stop_axis", len(x.shape()) - 1)

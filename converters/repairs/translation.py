@@ -11,6 +11,7 @@ from paddle.base import core
 from paddle.base.proto import framework_pb2 as pb
 
 from converters.program import Json, tagged, top_block
+from converters.repairs.editing import blocks, insert, last_to_first, variable
 
 _BROADCAST_BY_AXIS = {
     f"elementwise_{name}" for name in ("add", "sub", "mul", "div", "min", "max", "pow", "mod", "floordiv")
@@ -23,13 +24,13 @@ def update_ranks(program: core.ProgramDesc) -> None:
 
     So operators with such a result, and those that a changed rank reaches, are inferred again by today's rules.
     """
-    ops = [(block, block.op(index)) for block in _blocks(program) for index in range(block.op_size())]
+    ops = [(block, block.op(index)) for block in blocks(program) for index in range(block.op_size())]
     writers = collections.Counter(name for _, op in ops for name in op.output_arg_names())
     changed: set[str] = set()
     for block, op in ops:
         if op.type() in ("feed", "fetch") or op.has_attr("sub_block"):
             continue
-        outputs = {name: block.find_var_recursive(name.encode()) for name in op.output_arg_names()}
+        outputs = {name: variable(block, name) for name in op.output_arg_names()}
         if not all(var is not None and var.type() == core.VarDesc.VarType.DENSE_TENSOR for var in outputs.values()):
             continue
         before = {name: var.shape() for name, var in outputs.items()}
@@ -46,49 +47,31 @@ def update_ranks(program: core.ProgramDesc) -> None:
 
 def spell_out_whole_reductions(program: core.ProgramDesc) -> None:
     """Old exporters set `reduce_all` beside a dummy axis of 0. The translator reads only the axis."""
-    for block in _blocks(program):
+    for block in blocks(program):
         for op in map(block.op, range(block.op_size())):
             name = "dim" if op.has_attr("dim") else "axis"
             if op.has_attr("reduce_all") and op.attr("reduce_all") and op.has_attr(name) and op.attr(name):
-                rank = len(block.find_var_recursive(op.input("X")[0].encode()).shape())
+                rank = len(variable(block, op.input("X")[0]).shape())
                 if len(op.attr(name)) < rank:
                     op._set_attr(name, list(range(rank)))
 
 
 def align_broadcasts(program: core.ProgramDesc) -> None:
     """An `axis` lines the shorter operand up from that axis on. The translator honours it for only some operators."""
-    for block in _blocks(program):
-        for index in reversed(range(block.op_size())):
-            op = block.op(index)
-            if op.type() not in _BROADCAST_BY_AXIS or not op.has_attr("axis") or op.attr("axis") < 0:
-                continue
-            operands = {slot: block.find_var_recursive(op.input(slot)[0].encode()) for slot in ("X", "Y")}
-            (short, slot), (long, _) = sorted((len(var.shape()), slot) for slot, var in operands.items())
-            missing = long - short - op.attr("axis")
-            if short and missing > 0:
-                source = operands[slot]
-                aligned = _insert(block, index, "unsqueeze2", source.dtype(), source.shape() + [1] * missing)
-                aligned.set_input("X", [source.name()])
-                aligned._set_attr("axes", [-1] * missing)
-                op.set_input(slot, aligned.output("Out"))
-            if not short or missing >= 0:
-                op._set_int32_attr("axis", -1)
-
-
-def new_variable(block: core.BlockDesc, dtype: core.VarDesc.VarType, shape: list[int]) -> str:
-    variable = block.var(f"inserted.{block.id}.{len(block.all_vars())}".encode())
-    variable.set_type(core.VarDesc.VarType.DENSE_TENSOR)
-    variable.set_dtype(dtype)
-    variable.set_shape(shape)
-    return variable.name()
-
-
-def _insert(block: core.BlockDesc, index: int, kind: str, dtype: core.VarDesc.VarType, shape: list[int]) -> core.OpDesc:
-    """A new operator, whose "Out" is a new variable."""
-    op = block._insert_op(index)
-    op.set_type(kind)
-    op.set_output("Out", [new_variable(block, dtype, shape)])
-    return op
+    for block, index, op in last_to_first(program):
+        if op.type() not in _BROADCAST_BY_AXIS or not op.has_attr("axis") or op.attr("axis") < 0:
+            continue
+        operands = {slot: variable(block, op.input(slot)[0]) for slot in ("X", "Y")}
+        (short, slot), (long, _) = sorted((len(var.shape()), slot) for slot, var in operands.items())
+        missing = long - short - op.attr("axis")
+        if short and missing > 0:
+            source = operands[slot]
+            aligned = insert(block, index, "unsqueeze2", source.dtype(), source.shape() + [1] * missing)
+            aligned.set_input("X", [source.name()])
+            aligned._set_attr("axes", [-1] * missing)
+            op.set_input(slot, aligned.output("Out"))
+        if not short or missing >= 0:
+            op._set_int32_attr("axis", -1)
 
 
 def keep_exact_constants(program: core.ProgramDesc) -> None:
@@ -96,31 +79,27 @@ def keep_exact_constants(program: core.ProgramDesc) -> None:
 
     It matters most for INT_MAX, the open end of a slice, which as a float32 overflows to INT_MIN.
     """
-    for block in _blocks(program):
-        for index in reversed(range(block.op_size())):
-            op = block.op(index)
-            if op.type() != "fill_constant" or not op.has_attr("str_value") or not op.attr("str_value"):
-                continue
-            dtype = core.VarDesc.VarType(op.attr("dtype"))
-            if dtype not in _FINER_THAN_FLOAT32 or op.inputs().get("ValueTensor"):
-                continue
-            number = float(op.attr("str_value"))  # As a double, even for int64.
-            if math.isfinite(number) and number != op.attr("value"):
-                exact = number if dtype == core.VarDesc.VarType.FP64 else min(int(number), 2**63 - 1)
-                value = _insert(block, index, "assign_value", dtype, [1])
-                value._set_attr("shape", [1])
-                value._set_attr("dtype", int(dtype))
-                value._set_scalars_attr("values", [core.Scalar(exact)])
-                op.set_input("ValueTensor", value.output("Out"))
+    for block, index, op in last_to_first(program):
+        if op.type() != "fill_constant" or not op.has_attr("str_value") or not op.attr("str_value"):
+            continue
+        dtype = core.VarDesc.VarType(op.attr("dtype"))
+        if dtype not in _FINER_THAN_FLOAT32 or op.inputs().get("ValueTensor"):
+            continue
+        number = float(op.attr("str_value"))  # As a double, even for int64.
+        if math.isfinite(number) and number != op.attr("value"):
+            exact = number if dtype == core.VarDesc.VarType.FP64 else min(int(number), 2**63 - 1)
+            value = insert(block, index, "assign_value", dtype, [1])
+            value._set_attr("shape", [1])
+            value._set_attr("dtype", int(dtype))
+            value._set_scalars_attr("values", [core.Scalar(exact)])
+            op.set_input("ValueTensor", value.output("Out"))
 
 
 def unwrap_appends_in_branches(program: core.ProgramDesc) -> None:
     """The translator cannot return a list from a branch. One that the branch changes in place needs no returning."""
-    for block in _blocks(program):
-        for index in reversed(range(block.op_size())):  # Removing operators moves only those already seen.
-            op = block.op(index)
-            if op.type() == "select_input" and len(set(op.input("X"))) == 1 and _is_array(block, op.input("X")[0]):
-                _unwrap_append(program, block, index, op.input("X")[0], op.output("Out")[0])
+    for block, index, op in last_to_first(program):
+        if op.type() == "select_input" and len(set(op.input("X"))) == 1 and _is_array(block, op.input("X")[0]):
+            _unwrap_append(program, block, index, op.input("X")[0], op.output("Out")[0])
 
 
 def _unwrap_append(program: core.ProgramDesc, block: core.BlockDesc, selection: int, array: str, alias: str) -> None:
@@ -130,14 +109,14 @@ def _unwrap_append(program: core.ProgramDesc, block: core.BlockDesc, selection: 
             block._remove_op(index, index + 1)
         elif op.type() == "conditional_block":
             op.set_output("Out", [name for name in op.output("Out") if name != array])
-    for inner in _blocks(program):
+    for inner in blocks(program):
         for index in range(inner.op_size()):
             inner.op(index)._rename_input(alias, array)
             inner.op(index)._rename_output(alias, array)
 
 
 def _is_array(block: core.BlockDesc, name: str) -> bool:
-    return block.find_var_recursive(name.encode()).type() == core.VarDesc.VarType.DENSE_TENSOR_ARRAY
+    return variable(block, name).type() == core.VarDesc.VarType.DENSE_TENSOR_ARRAY
 
 
 def restore_decreased_axes(description: pb.ProgramDesc, document: Json) -> None:
@@ -149,10 +128,6 @@ def restore_decreased_axes(description: pb.ProgramDesc, document: Json) -> None:
     for old, new in zip(saved, translated):
         axes = [axis for attr in old.attrs if attr.name == "decrease_axis" for axis in attr.ints]
         new["A"].append({"N": "decrease_axis", "AT": tagged("0.a_i64", axes)})
-
-
-def _blocks(program: core.ProgramDesc) -> list[core.BlockDesc]:
-    return [program.block(index) for index in range(program.num_blocks())]
 
 
 def _saved_ops(description: pb.ProgramDesc, block: int) -> Iterator[pb.OpDesc]:

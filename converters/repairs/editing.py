@@ -1,0 +1,38 @@
+"""Walks and edits a legacy program through Paddle's own description of it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from paddle.base import core
+
+
+def blocks(program: core.ProgramDesc) -> list[core.BlockDesc]:
+    return [program.block(index) for index in range(program.num_blocks())]
+
+
+def last_to_first(program: core.ProgramDesc) -> Iterator[tuple[core.BlockDesc, int, core.OpDesc]]:
+    """Each operator with its block and index. Inserting or removing one moves only those already seen."""
+    for block in blocks(program):
+        for index in reversed(range(block.op_size())):
+            yield block, index, block.op(index)
+
+
+def variable(block: core.BlockDesc, name: str) -> core.VarDesc:
+    return block.find_var_recursive(name.encode())
+
+
+def new_variable(block: core.BlockDesc, dtype: core.VarDesc.VarType, shape: list[int]) -> str:
+    made = block.var(f"inserted.{block.id}.{len(block.all_vars())}".encode())
+    made.set_type(core.VarDesc.VarType.DENSE_TENSOR)
+    made.set_dtype(dtype)
+    made.set_shape(shape)
+    return made.name()
+
+
+def insert(block: core.BlockDesc, index: int, kind: str, dtype: core.VarDesc.VarType, shape: list[int]) -> core.OpDesc:
+    """A new operator, whose "Out" is a new variable."""
+    op = block._insert_op(index)
+    op.set_type(kind)
+    op.set_output("Out", [new_variable(block, dtype, shape)])
+    return op
