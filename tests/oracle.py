@@ -18,6 +18,7 @@ from converters.errors import ChildDiedError
 from converters.files import find_model
 from converters.isolation import isolated
 from converters.loading import open_model
+from converters.lowerings.releases import paddle_before
 from converters.native import run_fresh
 from converters.program import parse_program
 from converters.repairs import repair
@@ -62,7 +63,12 @@ class Case:
     declines: str
 
 
-def case(name, function, *inputs, dynamic=(0,), more=(), legacy=False, traced=False, declines=""):
+def since(major, minor, reason="it lacks the operator or argument"):
+    """A mark that skips a test on an older Paddle."""
+    return pytest.mark.skipif(paddle_before(major, minor), reason=f"Paddle before {major}.{minor}: {reason}")
+
+
+def case(name, function, *inputs, dynamic=(0,), more=(), legacy=False, traced=False, declines="", marks=()):
     """One row of a differential table: `function` maps Paddle tensors like `inputs` to one or more outputs.
 
     dynamic: the axes exported as unknown: a tuple for every input, a list with a tuple for each input, or "all".
@@ -70,8 +76,10 @@ def case(name, function, *inputs, dynamic=(0,), more=(), legacy=False, traced=Fa
     legacy: export a .pdmodel rather than PIR.
     traced: export with paddle.jit.save, for a Layer factory or a `def` with Python control flow.
     declines: a pattern that the refusal must match, for a use that has no conversion.
+    marks: pytest's, such as `since(3, 3)`.
     """
-    return pytest.param(Case(name, function, inputs, dynamic, tuple(more), legacy, traced, declines), id=name)
+    row = Case(name, function, inputs, dynamic, tuple(more), legacy, traced, declines)
+    return pytest.param(row, id=name, marks=marks)
 
 
 def export(folder, function, *inputs, dynamic=(0,), legacy=False, traced=False):

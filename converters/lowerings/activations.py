@@ -32,14 +32,10 @@ def hardswish(g: Builder, x: Var) -> Var:
     return g.Clip(x + 3, 0, 6) * x / 6 if _is_double(x) else g.HardSwish(x)
 
 
-def silu(g: Builder, x: Var) -> Var:
-    return x * g.Sigmoid(x)
-
-
 @lowering("swiglu")
 def swiglu(g: Builder, x: Var, y: Var | None) -> Var:
     gate, value = g.Split(x, axis=-1, num_outputs=2, outputs=2) if y is None else (x, y)
-    return silu(g, gate) * value
+    return gate * g.Sigmoid(gate) * value
 
 
 @lowering("gelu")

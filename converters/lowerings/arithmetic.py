@@ -12,6 +12,7 @@ import numpy as np
 from converters.builder import Builder, Var
 from converters.lowerings.operands import result_dtype
 from converters.lowerings.registry import lowering
+from converters.lowerings.unary import has_minus_sign, is_integral
 from converters.program import Op
 
 Binary = Callable[[Builder, Var, Var], Var]
@@ -38,10 +39,6 @@ def _binary(name: str) -> Callable[[Binary], Binary]:
         return function
 
     return register
-
-
-def _is_integer(x: Var) -> bool:
-    return x.dtype.kind in "biu"
 
 
 def _equals(x: Var, number: float) -> bool:
@@ -91,14 +88,14 @@ def lerp(g: Builder, x: Var, y: Var, weight: Var) -> Var:
 
 @lowering("pow")
 def power_of_number(g: Builder, x: Var, *, y: float) -> Var:
-    if y == 0.5 and not _is_integer(x):
+    if y == 0.5 and not is_integral(x):
         return g.Sqrt(x)
     return power(g, x, g.const(np.asarray(y)).astype(x.dtype))
 
 
 @_binary("elementwise_pow")
 def power(g: Builder, x: Var, y: Var) -> Var:
-    if not _is_integer(x) or (y.const is not None and (y.const >= 0).all()):
+    if not is_integral(x) or (y.const is not None and (y.const >= 0).all()):
         return g.Pow(x, y)
     return g.Where(g.Equal(x, 0) & (y < 0), 0, g.Pow(x, y))
 
@@ -111,7 +108,7 @@ def _truncated_remainder(g: Builder, x: Var, y: Var) -> tuple[Var, Var]:
 
 @_binary("remainder")
 def remainder(g: Builder, x: Var, y: Var) -> Var:
-    if _is_integer(x):
+    if is_integral(x):
         return x % y
     rest, overshot = _truncated_remainder(g, x, y)
     return g.Where(overshot, rest + y, rest)
@@ -119,7 +116,7 @@ def remainder(g: Builder, x: Var, y: Var) -> Var:
 
 @_binary("floor_divide")
 def floor_divide(g: Builder, x: Var, y: Var) -> Var:
-    if _is_integer(x):
+    if is_integral(x):
         quotient = x / y
         return g.Where(g.Equal(x - quotient * y, x % y), quotient, quotient - 1)
     # Floor(x / y) is one too high when the division rounds up to a whole number, as in 1 // 0.1.
@@ -130,17 +127,17 @@ def floor_divide(g: Builder, x: Var, y: Var) -> Var:
 @_binary("trunc_divide")
 def trunc_divide(g: Builder, x: Var, y: Var) -> Var:
     quotient = x / y
-    return quotient if _is_integer(x) else g.Where(quotient < 0, g.Ceil(quotient), g.Floor(quotient))
+    return quotient if is_integral(x) else g.Where(quotient < 0, g.Ceil(quotient), g.Floor(quotient))
 
 
 @_binary("fmax")
 def fmax(g: Builder, x: Var, y: Var) -> Var:
-    return g.Max(x, y) if _is_integer(x) else g.Where((x > y) | g.IsNaN(y), x, y)
+    return g.Max(x, y) if is_integral(x) else g.Where((x > y) | g.IsNaN(y), x, y)
 
 
 @_binary("fmin")
 def fmin(g: Builder, x: Var, y: Var) -> Var:
-    return g.Min(x, y) if _is_integer(x) else g.Where((x < y) | g.IsNaN(y), x, y)
+    return g.Min(x, y) if is_integral(x) else g.Where((x < y) | g.IsNaN(y), x, y)
 
 
 @_binary("heaviside")
@@ -152,5 +149,5 @@ def heaviside(g: Builder, x: Var, y: Var) -> Var:
 def copysign(g: Builder, x: Var, y: Var) -> Var:
     if x.dtype.kind in "bu":
         return x
-    is_negative = y < 0 if _is_integer(y) else (y < 0) | (1 / y < 0)  # The reciprocal shows the sign of a zero.
+    is_negative = y < 0 if is_integral(y) else has_minus_sign(g, y)
     return g.Abs(x) * g.Where(is_negative, g.const(-1, x.dtype), 1)

@@ -6,6 +6,7 @@ import numpy as np
 
 from converters.builder import Builder, Var
 from converters.lowerings.registry import lowering
+from converters.lowerings.unary import is_integral
 from converters.program import Op
 
 _ORDERINGS = {
@@ -54,7 +55,7 @@ def equal_all(g: Builder, x: Var, y: Var) -> Var:
 
 @lowering("isclose")
 def isclose(g: Builder, x: Var, y: Var, rtol: Var, atol: Var, *, equal_nan: bool) -> Var:
-    if x.dtype.kind in "biu":
+    if is_integral(x):
         x, y = x.astype(np.float64), y.astype(np.float64)
     allowed = atol.scalar().astype(np.float64) + rtol.scalar().astype(np.float64) * g.Abs(y).astype(np.float64)
     close = g.Equal(x, y) | (g.Abs(x - y) <= allowed.astype(x.dtype) + _NEGLIGIBLE)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.lowerings.operands import product, sizes_of
 from converters.lowerings.registry import lowering
 from converters.lowerings.windows import (
     Slide,
@@ -15,7 +16,6 @@ from converters.lowerings.windows import (
     in_layout,
     onnx_padding,
     patches,
-    product,
     slides_over,
     spatial_sizes,
     zero_padded,
@@ -92,7 +92,7 @@ def _geometry(slides: list[Slide]) -> dict[str, Any]:
 def _conv_by_matmul(g: Builder, x: Var, weight: Var, slides: list[Slide], groups: int) -> Var:
     """ONNX Runtime has no float64 convolution."""
     counts = [slide.count for slide in slides]
-    depth = product([weight.size(axis) for axis in range(1, weight.rank)])
+    depth = product(sizes_of(weight)[1:])
     columns = patches(g, x, slides).reshape(x.size(0), groups, depth, product(counts))
     return (weight.reshape(groups, -1, depth) @ columns).reshape(x.size(0), weight.size(0), counts)
 

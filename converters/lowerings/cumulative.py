@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.lowerings.operands import flattened
 from converters.lowerings.registry import lowering
 from converters.lowerings.unary import floating, is_integral, log1p
 
@@ -56,10 +57,6 @@ def cumsum(g: Builder, x: Var, axis: Var, *, flatten: bool, exclusive: bool, rev
     if flatten or x.rank == 0:
         x, axis = flattened(g, x), g.const(0)
     return g.CumSum(x, axis.astype(np.int64).scalar(), exclusive=int(exclusive), reverse=int(reverse))
-
-
-def flattened(g: Builder, x: Var) -> Var:
-    return x if x.rank == 1 else g.Reshape(x, [-1])
 
 
 @lowering("cumprod")

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.lowerings.operands import product, sizes_of
 from converters.lowerings.registry import lowering
-from converters.lowerings.windows import product
 
 _FC_WEIGHT_PADDING = 4  # Extra rows and columns that Paddle's fusion pass may add for alignment.
 
@@ -31,7 +33,7 @@ def fc(
     if padding_weights:
         weight = weight[:-_FC_WEIGHT_PADDING, :-_FC_WEIGHT_PADDING]
     if x.rank != in_num_col_dims + 1:
-        x = x.reshape(x.sizes(0, in_num_col_dims), product([x.size(axis) for axis in range(in_num_col_dims, x.rank)]))
+        x = x.reshape(x.sizes(0, in_num_col_dims), product(sizes_of(x)[in_num_col_dims:]))
     y = x @ weight if bias is None else x @ weight + bias.reshape(-1)
     return g.Relu(y) if activation_type else y
 
@@ -59,3 +61,10 @@ def bilinear(g: Builder, x: Var, y: Var, weight: Var, bias: Var | None) -> Var:
 @lowering("fused_softmax_mask")
 def masked_softmax(g: Builder, x: Var, mask: Var) -> Var:
     return g.Softmax(x + mask.astype(x.dtype), axis=-1)
+
+
+@lowering("fused_softmax_mask_upper_triangle")
+def causal_softmax(g: Builder, x: Var) -> Var:
+    """What Paddle 3.1 and 3.2 save for causal attention."""
+    is_future = g.arange(x.size(-2))[:, None] < g.arange(x.size(-1))
+    return g.Softmax(g.Where(is_future, -math.inf, x), axis=-1)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from converters.builder import Builder, Var
-from converters.lowerings.operands import declared, known_int
+from converters.lowerings.operands import declared, flattened, known_int
 from converters.lowerings.registry import lowering
 from converters.program import Op
 
@@ -22,7 +22,7 @@ def gather(g: Builder, x: Var, index: Var, axis: Var) -> Var:
 
 @lowering("index_select")
 def index_select(g: Builder, x: Var, index: Var, *, axis: int) -> Var:
-    return g.Gather(x, index if index.rank == 1 else index.reshape(-1), axis=axis)
+    return g.Gather(x, flattened(g, index), axis=axis)
 
 
 @lowering("gather_nd")

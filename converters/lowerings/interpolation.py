@@ -13,18 +13,20 @@ import numpy as np
 from converters.builder import Builder, Var
 from converters.errors import Decline
 from converters.lowerings.registry import lowering
+from converters.lowerings.releases import paddle_before
 from converters.lowerings.windows import all_static, along, channels_first, in_layout, spatial_sizes, static
 
 _MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
 _CHECKED_SIZE = 2**15  # An unknown size is assumed to be below this when roundings are compared.
 _CUBIC_A = -0.75
+_FLOAT32_GEOMETRY = paddle_before(3, 3)  # Older kernels round new sizes and linear weights in float32, for every dtype.
 
 
 @dataclass(frozen=True)
 class _Axis:
     size: Var
     new_size: Var
-    scale: Var | None  # float64. Where there is one, it sets the sampling step even if it gives no whole size.
+    scale: Var | None  # Where there is one, it sets the sampling step even if it gives no whole size.
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class _Sampling:
     mode: str
     align_corners: bool
     half_pixel: bool
-    pins_single: bool  # An axis resized to 1 is sampled with a step of 0, which only the 2-D kernels do.
+    pins_single: bool  # An axis resized to 1 is sampled with a step of 0, which since Paddle 3.3 only 2-D kernels do.
 
 
 @lowering("nearest_interp", "linear_interp", "bilinear_interp", "trilinear_interp", "bicubic_interp")
@@ -50,7 +52,7 @@ def interpolate(
     if mode != "nearest" and x.dtype.kind in "iu":
         raise Decline("Paddle truncates blended integers, so its answer depends on the order of roundings")
     half_pixel = not align_corners and (mode == "cubic" or (mode == "linear" and align_mode == 0))
-    how = _Sampling(mode, align_corners, half_pixel, pins_single=x.rank == 4)
+    how = _Sampling(mode, align_corners, half_pixel, pins_single=x.rank == 4 or paddle_before(3, 3))
     axes = _axes(g, x, *targets, attrs=attrs)
     if (sizes := all_static([axis.size for axis in axes])) and sizes == all_static([axis.new_size for axis in axes]):
         return in_layout(x, data_format)
@@ -81,17 +83,18 @@ def _axes(
     sizes = spatial_sizes(x)
     if size_list:
         return [_Axis(size, g.ints(new).scalar(), None) for size, new in zip(sizes, size_list)]
+    precision = np.float32 if _FLOAT32_GEOMETRY else np.float64
     scales: list[Var | None] = [None] * len(sizes)
     if scale is not None:
-        scales = list(scale.astype(np.float64).reshape(-1).expand(len(sizes)).hint([len(sizes)]))
+        scales = list(scale.astype(precision).reshape(-1).expand(len(sizes)).hint([len(sizes)]))
     elif len(given := np.ravel(attrs.get("scale", []))) and given.min() > 0:
-        scales = [g.const(item, np.float64) for item in np.resize(given, len(sizes))]
+        scales = [g.const(item, precision) for item in np.resize(given, len(sizes))]
     axes = []
     for index, (size, factor, name) in enumerate(zip(sizes, scales, ("out_d", "out_h", "out_w")[-len(sizes) :])):
         if out_size is not None:
             new_size = g.ints(out_size)[index]
         else:
-            new_size = g.const(attrs[name]) if factor is None else (size.astype(np.float64) * factor).astype(np.int64)
+            new_size = g.const(attrs[name]) if factor is None else (size.astype(precision) * factor).astype(np.int64)
         axes.append(_Axis(size, new_size, factor))
     return axes
 
@@ -163,17 +166,21 @@ def _by_gathering(g: Builder, x: Var, axes: list[_Axis], how: _Sampling) -> Var:
             sources = (targets * step).astype(np.float64) + (0.5 if how.align_corners else 0.0)
             x = g.Gather(x, g.Min(sources.astype(np.int64), last), axis=index)
             continue
-        if not how.half_pixel:
-            sources = targets * step
-        elif how.mode == "cubic" or x.rank == 3:
-            sources = _centres(targets, step, np.float64)
-        else:  # Paddle's kernels differ in the precision of their positions, which shows in float64.
-            sources = _centres(targets, step, np.float64 if (x.rank, index) == (4, 2) else np.float32).astype(
-                np.float32
-            )
-        sources = sources.astype(x.dtype)
+        sources = _sources(x, index, targets, step, how)
         x = _blended(g, x, index, sources if how.mode == "cubic" else g.Max(sources, 0), how.mode)
     return x
+
+
+def _sources(x: Var, axis: int, targets: Var, step: Var, how: _Sampling) -> Var:
+    """Where to sample, in the dtype of the weights. Paddle's kernels differ in precision, which shows in float64."""
+    if how.mode == "linear" and _FLOAT32_GEOMETRY:
+        return _centres(targets, step, np.float32) if how.half_pixel else targets * step
+    if not how.half_pixel:
+        return (targets * step).astype(x.dtype)
+    if how.mode == "cubic" or x.rank == 3:
+        return _centres(targets, step, np.float64).astype(x.dtype)
+    precision = np.float64 if (x.rank, axis) == (4, 2) else np.float32
+    return _centres(targets, step, precision).astype(np.float32).astype(x.dtype)
 
 
 def _centres(targets: Var, step: Var, precision: type) -> Var:
@@ -199,7 +206,7 @@ def _blended(g: Builder, x: Var, axis: int, sources: Var, mode: str) -> Var:
     terms = []
     for offset, weight in weights.items():
         positions = g.Min(g.Max(below.astype(np.int64) + offset, 0), x.size(axis) - 1)
-        terms.append(g.Gather(x, positions, axis=axis) * along(weight, axis, x.rank))
+        terms.append(g.Gather(x, positions, axis=axis) * along(weight.astype(x.dtype), axis, x.rank))
     return g.Sum(*terms)
 
 

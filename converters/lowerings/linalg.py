@@ -5,8 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.lowerings.diagonals import diagonal
 from converters.lowerings.operands import broadcast_sizes
-from converters.lowerings.products import main_diagonal, transposed
+from converters.lowerings.products import transposed
 from converters.lowerings.registry import lowering
 from converters.lowerings.searching import failing_if
 
@@ -22,6 +23,10 @@ def _row(g: Builder, x: Var, index: Var) -> Var:
 
 def _column(g: Builder, x: Var, index: Var) -> Var:
     return g.Gather(x, index.unsqueeze(0), axis=-1)
+
+
+def _main_diagonal(g: Builder, x: Var) -> Var:
+    return diagonal(g, x, offset=0, axis1=-2, axis2=-1)
 
 
 def _identity(g: Builder, like: Var) -> Var:
@@ -89,7 +94,7 @@ def solve(g: Builder, x: Var, y: Var) -> Var:
     x, y = _with_common_batch(g, x, y[:, None] if is_vector else y)
     size = x.size(-1)
     packed, _ = _eliminate(g, g.Concat(x, y, axis=-1))
-    triangle = failing_if(g, g.Equal(main_diagonal(g, packed), 0), packed[..., :size])
+    triangle = failing_if(g, g.Equal(_main_diagonal(g, packed), 0), packed[..., :size])
     result = _substitute(g, triangle, packed[..., size:], upper=True)
     return result[..., 0] if is_vector else result
 
@@ -118,7 +123,7 @@ def matrix_power(g: Builder, x: Var, *, n: int) -> Var:
 def _determinant_factors(g: Builder, x: Var) -> Var:
     """Numbers whose product along the last axis is the determinant."""
     packed, swaps = _eliminate(g, x)
-    pivots = main_diagonal(g, packed)
+    pivots = _main_diagonal(g, packed)
     return g.Where(g.Equal(swaps, g.arange(x.size(-1))), pivots, -pivots)
 
 
@@ -152,7 +157,7 @@ def cholesky(g: Builder, x: Var, *, upper: bool) -> Var:
         return [g.Where(g.Equal(columns, k), column, matrix - column * transposed(column))]
 
     lower = g.loop(step, [x], count=x.size(-1))[0].hint(x.shape)
-    lower = failing_if(g, ~(main_diagonal(g, lower) > 0), lower)
+    lower = failing_if(g, ~(_main_diagonal(g, lower) > 0), lower)
     return transposed(lower) if upper else lower
 
 
@@ -166,7 +171,7 @@ def cholesky_solve(g: Builder, y: Var, factor: Var, *, upper: bool) -> Var:
 def lu(g: Builder, x: Var) -> tuple[Var, Var, Var]:
     """Counting from 1, the pivots and the position of the first zero on the diagonal."""
     packed, swaps = _eliminate(g, x)
-    zeros = g.Equal(main_diagonal(g, packed), 0).astype(np.int32)
+    zeros = g.Equal(_main_diagonal(g, packed), 0).astype(np.int32)
     first = (g.ArgMax(zeros, axis=-1, keepdims=0) + 1).astype(np.int32)
     return packed, swaps + 1, first * g.ReduceMax(zeros, [-1], keepdims=0)
 

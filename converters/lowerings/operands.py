@@ -1,4 +1,4 @@
-"""Reads the operands that stand for attributes (Paddle's Scalar and IntArray), and declared types."""
+"""Reads the operands that stand for attributes (Paddle's Scalar and IntArray), declared types, and sizes."""
 
 from __future__ import annotations
 
@@ -66,6 +66,10 @@ def result_count(op: Op) -> int:
     if not isinstance(kind, VectorType):
         raise Decline("the number of its results is not known")
     return len(kind.items)
+
+
+def flattened(g: Builder, x: Var) -> Var:
+    return x if x.rank == 1 else g.Reshape(x, [-1])
 
 
 def sizes_of(x: Var) -> list[Int]:

@@ -6,6 +6,7 @@ One ONNX node serves where it is exact. The rest is pooled an axis at a time fro
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -14,6 +15,7 @@ import numpy as np
 
 from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.lowerings.operands import product
 from converters.lowerings.registry import lowering
 from converters.lowerings.windows import (
     Slide,
@@ -22,7 +24,6 @@ from converters.lowerings.windows import (
     channels_first,
     in_layout,
     onnx_padding,
-    product,
     slides_over,
     spatial_sizes,
     static,
@@ -67,7 +68,7 @@ def pool(
     kind = "max" if norm_type == math.inf else pooling_type
     if kind == "max" and adaptive:
         raise Decline("Paddle's CPU kernel slides a fixed window when this operator asks for an adaptive maximum")
-    sizes = spatial_sizes(x) if global_pooling else _entries(g, op.attrs.get("kernel_size", kernel), x)
+    sizes = spatial_sizes(x) if global_pooling else _per_spatial_axis(g, op.attrs.get("kernel_size", kernel), x)
     if kind == "lp":
         sums = _pooled(g, g.Pow(x, g.const(norm_type, x.dtype)), "sum", sizes, op.attrs)
         return in_layout(g.Pow(sums, g.const(1 / norm_type, x.dtype)), data_format)
@@ -77,7 +78,7 @@ def pool(
 @lowering("max_pool2d_with_index", "max_pool3d_with_index")
 def max_pool_with_index(g: Builder, x: Var, *, kernel_size: list[int], global_pooling: bool, op: Op) -> tuple[Var, Var]:
     """The indices get nodes of their own, which are dropped when nothing reads them."""
-    kernel = spatial_sizes(x) if global_pooling else _entries(g, kernel_size, x)
+    kernel = spatial_sizes(x) if global_pooling else _per_spatial_axis(g, kernel_size, x)
     plan = _plan(g, x, "max", kernel, op.attrs)
     if plan.node:
         _, flat = g.MaxPool(x, outputs=2, **plan.node)
@@ -100,7 +101,7 @@ def fractional_max_pool(
 
 @lowering("unpool", "unpool3d")
 def unpool(g: Builder, x: Var, indices: Var, output_size: Var | list[Var] | None = None, *, op: Op) -> Var:
-    sizes = _entries(g, op.attrs["output_size"] if output_size is None else output_size, x)
+    sizes = _per_spatial_axis(g, op.attrs["output_size"] if output_size is None else output_size, x)
     if any((static(size) or 0) < 0 for size in sizes):
         raise Decline("its output size was computed from sizes unknown at export")
     flat = (x.sizes(0, 2), product(spatial_sizes(x)))
@@ -108,7 +109,7 @@ def unpool(g: Builder, x: Var, indices: Var, output_size: Var | list[Var] | None
     return g.ScatterElements(zeros, indices.reshape(*flat), x.reshape(*flat), axis=2).reshape(x.sizes(0, 2), sizes)
 
 
-def _entries(g: Builder, sizes: Any, x: Var) -> list[Var]:
+def _per_spatial_axis(g: Builder, sizes: Any, x: Var) -> list[Var]:
     """One 0-D value for each spatial axis of `x`."""
     if isinstance(sizes, list):
         return [g.ints(size).scalar() for size in sizes[2 - x.rank :]]
@@ -226,7 +227,8 @@ def _reduced(g: Builder, x: Var, kind: str, axes: tuple[_Windows, ...]) -> Var:
         x = g.emit(reduction, _gathered(g, x, axis, windows, filler), [axis + 1], keepdims=0)
     if kind != "avg":
         return x
-    return x / product([along(windows.divisors, axis, x.rank) for axis, windows in enumerate(axes, 2)]).astype(x.dtype)
+    divisors = (along(windows.divisors, axis, x.rank) for axis, windows in enumerate(axes, 2))
+    return x / functools.reduce(g.Mul, divisors).astype(x.dtype)
 
 
 def _positions_of_maxima(g: Builder, x: Var, axes: tuple[_Windows, ...]) -> Var:

@@ -7,6 +7,7 @@ import string
 
 from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.lowerings.diagonals import diagonal
 from converters.lowerings.reductions import element_count, total
 from converters.lowerings.registry import lowering
 from converters.lowerings.unary import floating, is_integral
@@ -123,16 +124,6 @@ def cross(g: Builder, x: Var, y: Var, *, axis: int) -> Var:
     return along_first_fitting(fitting if axis == 9 else [axis])[0]
 
 
-def main_diagonal(g: Builder, x: Var) -> Var:
-    """Of the last two axes, which need not be equal."""
-    steps = g.arange(g.Min(x.size(-2), x.size(-1))) * (x.size(-1) + 1)
-    return g.Gather(x.reshape(x.sizes(0, -2), x.size(-2) * x.size(-1)), steps, axis=-1)
-
-
 @lowering("trace")
 def trace(g: Builder, x: Var, *, offset: int, axis1: int, axis2: int) -> Var:
-    pair = [axis1 % x.rank, axis2 % x.rank]
-    x = x.transpose(*(axis for axis in range(x.rank) if axis not in pair), *pair)
-    if offset:
-        x = x[..., offset:] if offset > 0 else x[..., -offset:, :]
-    return total(g, main_diagonal(g, x), [-1])
+    return total(g, diagonal(g, x, offset=offset, axis1=axis1, axis2=axis2), [-1])

@@ -13,6 +13,7 @@ import numpy as np
 from converters.builder import Builder, Var
 from converters.errors import Decline
 from converters.lowerings.registry import lowering
+from converters.lowerings.windows import along
 from converters.program import Op
 
 _FLOAT8_LIMITS = (448, 57344)
@@ -44,7 +45,7 @@ def quantize_linear(
     if not is_test and quant_axis < 0:
         raise Decline(_TRAINING)
     scale = scale if is_test else _abs_max(g, x, quant_axis)
-    return _levels(g, x, _along(scale, x, quant_axis), qmax or _top_level(bit_length), round_type)
+    return _levels(g, x, _spread(scale, x, quant_axis), qmax or _top_level(bit_length), round_type)
 
 
 @lowering("dequantize_linear")
@@ -60,7 +61,7 @@ def dequantize_linear(
 ) -> Var:
     if only_observer:
         return x
-    return x.astype(scale.dtype) * _along(scale, x, quant_axis) / (qmax or _top_level(bit_length))
+    return x.astype(scale.dtype) * _spread(scale, x, quant_axis) / (qmax or _top_level(bit_length))
 
 
 @lowering(
@@ -75,7 +76,7 @@ def quantize_by_own_scale(
     if is_test and op.name == "fake_channel_wise_quantize_abs_max":
         raise Decline("with is_test, Paddle reads the scales from the operator's own unset output")
     scale = _abs_max(g, x, quant_axis)
-    return _simulated(g, x, _along(scale, x, quant_axis), op, bit_length, round_type), scale
+    return _simulated(g, x, _spread(scale, x, quant_axis), op, bit_length, round_type), scale
 
 
 @lowering(
@@ -88,7 +89,7 @@ def quantize_by_saved_scale(
 ) -> tuple[Var, Var]:
     if not is_test:
         raise Decline(_TRAINING)
-    return _simulated(g, x, _along(scale, x, -1), op, bit_length, round_type), scale
+    return _simulated(g, x, _spread(scale, x, -1), op, bit_length, round_type), scale
 
 
 @lowering("moving_average_abs_max_scale")
@@ -98,7 +99,7 @@ def observe_scale(g: Builder, x: Var, *_: Any) -> Var:
 
 @lowering("fake_dequantize_max_abs")
 def fake_dequantize_max_abs(g: Builder, x: Var, scale: Var, *, max_range: float) -> Var:
-    return x * _along(scale, x, -1) / max_range
+    return x * _spread(scale, x, -1) / max_range
 
 
 @lowering("dequantize_abs_max")
@@ -112,9 +113,9 @@ def fake_channel_wise_dequantize_max_abs(
 ) -> Var:
     """With two scales, `x` is the product of quantised weights (per channel) and a quantised input."""
     if len(scales) == 1:
-        return x * _along(scales[0], x, quant_axis) / _top_level(quant_bits[0])
-    per_channel = scales[0].reshape(-1, [1] * (x.rank - x_num_col_dims - 1))
-    return x * per_channel * _along(scales[1], x, -1) / (_top_level(quant_bits[0]) * _top_level(quant_bits[1]))
+        return x * _spread(scales[0], x, quant_axis) / _top_level(quant_bits[0])
+    per_channel = along(scales[0], x_num_col_dims, x.rank)
+    return x * per_channel * _spread(scales[1], x, -1) / (_top_level(quant_bits[0]) * _top_level(quant_bits[1]))
 
 
 def _simulated(g: Builder, x: Var, scale: Var, op: Op, bit_length: int, round_type: int) -> Var:
@@ -148,8 +149,8 @@ def _abs_max(g: Builder, x: Var, axis: int) -> Var:
     return g.ReduceMax(g.Abs(x), others, keepdims=0, noop_with_empty_axes=1).reshape(-1)
 
 
-def _along(scale: Var, x: Var, axis: int) -> Var:
+def _spread(scale: Var, x: Var, axis: int) -> Var:
     """`scale` shaped to broadcast over `x`. For a whole tensor, Paddle reads only the first value."""
     if axis > 1:
         raise Decline("Paddle's CPU kernels quantise only along axis 0 or 1")
-    return scale.reshape(-1)[0] if axis < 0 else scale.reshape(-1, [1] * (x.rank - axis - 1))
+    return scale.reshape(-1)[0] if axis < 0 else along(scale, axis, x.rank)

@@ -7,10 +7,13 @@ import numpy as np
 from converters.builder import Builder, Var
 from converters.errors import Decline
 from converters.lowerings.registry import lowering
+from converters.lowerings.releases import paddle_before
 
 
 @lowering("grid_sample")
 def grid_sample(g: Builder, x: Var, grid: Var, *, mode: str, padding_mode: str, align_corners: bool) -> Var:
+    if mode == "nearest" and paddle_before(3, 2):
+        raise Decline("Paddle 3.1 picks other nearest pixels than ONNX at ties and borders; use Paddle 3.2 or later")
     if mode == "nearest" and padding_mode == "reflection":
         # ONNX Runtime rounds before it reflects, which sends a tie to the other pixel.
         folded = g.Mod(g.Abs(grid + 1), 4, fmod=1)

@@ -14,6 +14,7 @@ from converters.lowerings.arithmetic import floor_divide
 from converters.lowerings.indexing import as_index
 from converters.lowerings.operands import broadcast_sizes, broadcast_to, product, sizes_of
 from converters.lowerings.registry import lowering
+from converters.lowerings.releases import paddle_before
 
 _REDUCTIONS = {"add": "add", "mean": "add", "mul": "mul", "multiply": "mul", "amax": "max", "amin": "min"}
 
@@ -63,9 +64,9 @@ def scatter(g: Builder, x: Var, index: Var, updates: Var, *, overwrite: bool) ->
     if index.rank == 0:
         index, updates = index.reshape(1), updates.reshape(1, x.sizes(1))
     index = as_index(index)
+    updates = updates[: index.size(0)]  # Paddle ignores spare ones.
     if overwrite:
         return _put_rows(g, x, index, updates)
-    updates = updates[: index.size(0)]
     cleared = g.ScatterND(x, index.astype(np.int64)[:, None], g.full(updates.sizes(), 0, x.dtype))
     return _add_along(g, cleared, index, updates, 0)
 
@@ -113,4 +114,5 @@ def put_along_axis(
     counts = g.full(x.sizes(), include_self, np.int32)
     counts = _scatter_elements(g, counts, index, g.full(sizes, 1, np.int32), axis, "add")
     counts = g.Max(counts, 1).astype(x.dtype)
-    return floor_divide(g, result, counts) if x.dtype.kind == "i" else result / counts
+    rounds_down = x.dtype.kind == "i" and not paddle_before(3, 3)  # Older kernels round towards zero.
+    return floor_divide(g, result, counts) if rounds_down else result / counts

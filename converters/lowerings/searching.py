@@ -12,7 +12,8 @@ import math
 import numpy as np
 
 from converters.builder import Builder, Var
-from converters.lowerings.cumulative import cummax, flattened
+from converters.lowerings.cumulative import cummax
+from converters.lowerings.operands import flattened
 from converters.lowerings.reductions import Axis, as_rows, reduced_axes, total
 from converters.lowerings.registry import lowering
 from converters.lowerings.unary import is_integral, isnan
@@ -170,9 +171,8 @@ def histogram(
     offset, span = g.Where(inside, x - low, 0), high - low
     if is_integral(x):
         offset, span = offset.astype(np.int64), span.astype(np.int64)
-    index = g.Where(
-        inside, g.Min((offset * bins / span).astype(np.int64), bins - 1), bins
-    )  # One extra bin for the rest.
+    # One extra bin takes the values outside.
+    index = g.Where(inside, g.Min((offset * bins / span).astype(np.int64), bins - 1), bins)
     counts = _tally(g, index, None if weights is None else flattened(g, weights).astype(np.float32), bins + 1)[:bins]
     if not density:
         return counts

@@ -69,7 +69,7 @@ def _reshape_to_constant(g: Builder, x: Var, target: list[int]) -> Var:
     return g.Reshape(x, g.const(target, np.int64))
 
 
-def resized(x: Var, sizes: list[Int]) -> Var:
+def _reshaped(x: Var, sizes: list[Int]) -> Var:
     """Reshapes with a constant target when that is safe for an empty tensor too."""
     fixed = [size for size in sizes if isinstance(size, int)]
     if len(fixed) == len(sizes) - 1 and all(fixed):
@@ -82,7 +82,7 @@ def flatten(g: Builder, x: Var, *, start_axis: int, stop_axis: int) -> Var:
     if x.rank == 0:
         return x.reshape(1)
     start, stop, sizes = start_axis % x.rank, stop_axis % x.rank + 1, sizes_of(x)
-    return x if stop - start == 1 else resized(x, [*sizes[:start], product(sizes[start:stop]), *sizes[stop:]])
+    return x if stop - start == 1 else _reshaped(x, [*sizes[:start], product(sizes[start:stop]), *sizes[stop:]])
 
 
 @lowering("squeeze")
@@ -205,7 +205,7 @@ def repeat_interleave(g: Builder, x: Var, *, repeats: int, axis: int) -> Var:
     axis, sizes = axis % x.rank, sizes_of(x)
     copies = x.unsqueeze(axis + 1).expand(repeats, [1] * (x.rank - axis - 1))
     sizes[axis] *= repeats
-    return resized(copies, sizes)
+    return _reshaped(copies, sizes)
 
 
 @lowering("repeat_interleave_with_tensor_index")

@@ -165,10 +165,10 @@ def atan2(g: Builder, y: Var, x: Var) -> Var:
     rise, run = g.Abs(y), g.Abs(x)
     slope = g.Where(g.Equal(rise, run), g.Sign(rise), rise / run)  # Settles 0 / 0 and inf / inf.
     acute = elementary("Atan", g, slope)
-    angle = g.Where(_has_minus_sign(g, x), math.pi - acute, acute)
-    return g.Where(_has_minus_sign(g, y), -angle, angle)
+    angle = g.Where(has_minus_sign(g, x), math.pi - acute, acute)
+    return g.Where(has_minus_sign(g, y), -angle, angle)
 
 
-def _has_minus_sign(g: Builder, x: Var) -> Var:
+def has_minus_sign(g: Builder, x: Var) -> Var:
     """True for -0.0 too."""
     return x + g.Reciprocal(x) < 0

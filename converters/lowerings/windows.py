@@ -10,8 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from converters.builder import Builder, Var
-
-Size = Var | int
+from converters.lowerings.operands import Int
 
 
 def is_channels_last(layout: str) -> bool:
@@ -36,13 +35,13 @@ def spatial_sizes(x: Var) -> list[Var]:
     return [x.size(axis) for axis in range(2, x.rank)]
 
 
-def static(size: Size) -> int | None:
+def static(size: Int) -> int | None:
     if isinstance(size, Var):
         return None if size.const is None else int(size.const.item())
     return size
 
 
-def all_static(sizes: Sequence[Size]) -> list[int] | None:
+def all_static(sizes: Sequence[Int]) -> list[int] | None:
     known = [size for size in map(static, sizes) if size is not None]
     return known if len(known) == len(sizes) else None
 
@@ -54,8 +53,8 @@ class Slide:
     size: Var
     kernel: Var
     stride: int
-    before: Size = 0
-    after: Size = 0
+    before: Int = 0
+    after: Int = 0
     dilation: int = 1
 
     @property
@@ -119,7 +118,3 @@ def patches(g: Builder, x: Var, slides: Sequence[Slide]) -> Var:
         taps = g.arange(slide.kernel) * slide.dilation
         x = g.Gather(x, taps[:, None] + g.arange(slide.count) * slide.stride, axis=axis)
     return x.transpose(0, 1, *range(2, x.rank, 2), *range(3, x.rank, 2))
-
-
-def product(sizes: Sequence[Var]) -> Var:
-    return sizes[0] * product(sizes[1:]) if len(sizes) > 1 else sizes[0]

@@ -2,7 +2,7 @@ import numpy as np
 import paddle
 import pytest
 
-from tests.oracle import case, check, export, floats, ints, legacy_op, plain_graph
+from tests.oracle import case, check, export, floats, ints, legacy_op, plain_graph, since
 
 X, Y = floats(3, 4), floats(4, seed=1)
 N, M = ints(3, 4, low=-9, high=9), np.array([3, -2, 5, -7])
@@ -16,7 +16,11 @@ def basic(x, y):
 
 
 def divisions(x, y):
-    return paddle.floor_divide(x, y), paddle.remainder(x, y), paddle._C_ops.trunc_divide(x, y)
+    return paddle.floor_divide(x, y), paddle.remainder(x, y)
+
+
+def truncated_division(x, y):
+    return paddle._C_ops.trunc_divide(x, y)
 
 
 def scales(x):
@@ -47,6 +51,12 @@ CASES = [
     case("divisions_special", lambda x: divisions(x[:, None], x), SPECIAL),
     case("divisions_int", divisions, N, M),
     case("divisions_huge", divisions, HUGE, np.array([10]), more=[(HUGE, np.array([-7]))]),
+    case("trunc_divide", truncated_division, X * 5, Y, marks=since(3, 3),
+         more=[(np.ones((1, 4), "float32"), np.float32([0.1, -0.1, 0, 0.5]))]),
+    case("trunc_divide_special", lambda x: truncated_division(x[:, None], x), SPECIAL, marks=since(3, 3)),
+    case("trunc_divide_int", truncated_division, N, M, marks=since(3, 3)),
+    case("trunc_divide_huge", truncated_division, HUGE, np.array([10]), more=[(HUGE, np.array([-7]))],
+         marks=since(3, 3)),
     case("scale", scales, X),
     case("scale_float64", scales, X.astype("float64")),
     case("scale_int", scales, HUGE // 4),

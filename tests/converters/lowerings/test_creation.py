@@ -2,7 +2,7 @@ import numpy as np
 import paddle
 import pytest
 
-from tests.oracle import case, check, floats, ints, legacy_op
+from tests.oracle import case, check, floats, ints, legacy_op, since
 
 X = floats(2, 3)
 
@@ -71,7 +71,8 @@ CASES = [
     case("arange_mixed", lambda n: (paddle.arange(n, dtype="float32"), paddle.arange(0, n, 0.5, "float32"),
                                     paddle.arange(0.5, n, 1.5, "int32")), ints(low=4)),
     case("arange_to_int", lambda x: (x * 2, paddle.arange(0.5, 7.7, 1.5, "int64")), X),
-    case("range", lambda x: (x * 2, paddle.range(1, 7, 2), [paddle.range(*row) for row in FRACTIONS]), X),
+    case("range", lambda x: (x * 2, paddle.range(1, 7, 2), [paddle.range(*row) for row in FRACTIONS]), X,
+         marks=since(3, 2)),
     case("spaces", spaces, *SPANS[0], more=SPANS[1:], dynamic=()),
 ]  # fmt: skip
 

@@ -1,8 +1,9 @@
+import numpy as np
 import paddle.nn.functional as F
 import pytest
 from paddle import _C_ops
 
-from tests.oracle import case, check, floats, legacy_op, weight
+from tests.oracle import assert_same, case, check, export, floats, legacy_op, plain_graph, session_for, since, weight
 
 
 def linear(x):
@@ -48,15 +49,23 @@ def attention(x):
 
 
 CASES = [
-    case("linear_v2", linear, floats(2, 3, 4)),
+    case("linear_v2", linear, floats(2, 3, 4), marks=since(3, 3)),
     case("bilinear", bilinear, floats(4, 3), floats(4, 5), more=[(floats(1, 3), floats(1, 5))]),
     case("fc", fc, floats(2, 3, 4), legacy=True),
     case("fusions", fusions, floats(6, 3), legacy=True),
     case("masked_softmax", masked_softmax, floats(2, 2, 32, 32), floats(2, 1, 32, 32)),
-    case("attention", attention, floats(2, 5, 2, 4)),
+    case("attention", attention, floats(2, 5, 2, 4), marks=since(3, 3, "it saves an operator that runs only on a GPU")),
 ]
 
 
 @pytest.mark.parametrize("row", CASES)
 def test_matches_paddle(row):
     check(row)
+
+
+def test_causal_softmax(tmp_path):
+    """Paddle has no CPU kernel for it."""
+    x = floats(2, 2, 5, 5)
+    export(tmp_path, _C_ops.fused_softmax_mask_upper_triangle, x, dynamic=(0, 2, 3))
+    visible = np.tril(np.exp(x))
+    assert_same(session_for(plain_graph(tmp_path)).run(None, {"x0": x}), [visible / visible.sum(-1, keepdims=True)])

@@ -3,7 +3,7 @@ import paddle
 import pytest
 from paddle.nn import functional
 
-from tests.oracle import bools, case, check, floats, ints, legacy_op, weight
+from tests.oracle import bools, case, check, floats, ints, legacy_op, since, weight
 
 X, TABLE = floats(3, 4, 5), floats(6, 4)
 
@@ -23,7 +23,11 @@ def gathers_nd(x, index):
 
 
 def takes(x, index):
-    return paddle.take_along_axis(x, index, -1), paddle.take_along_axis(x, index, 0, broadcast=False)
+    return paddle.take_along_axis(x, index, -1), paddle.take_along_axis(x, index, -1, broadcast=False)
+
+
+def takes_narrow(x, index):
+    return paddle.take_along_axis(x, index, 0, broadcast=False)
 
 
 def embeddings(ids):
@@ -42,6 +46,14 @@ CASES = [
     case("gather_nd", gathers_nd, X, ints(4, 2, high=3, dtype="int32"), more=[(X, np.int32([[-1, -2]]))]),
     case("gather_nd_no_coordinates", paddle.gather_nd, TABLE, ints(2, 0), dynamic=()),
     case("take_along_axis", takes, X, ints(1, 4, 2, high=3), dynamic=()),
+    case(
+        "take_along_axis_narrow",
+        takes_narrow,
+        X,
+        ints(1, 4, 2, high=3),
+        dynamic=(),
+        marks=since(3, 3, "it reads with the strides of the index"),
+    ),
     case(
         "take",
         lambda x, index: [paddle.take(x, index, mode) for mode in ("wrap", "clip")],

@@ -3,7 +3,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
-from tests.oracle import case, check, floats, ints, legacy_op, weight
+from tests.oracle import case, check, floats, ints, legacy_op, since, weight
 
 SCALES = [2, 3, 0.5, 0.7, 1.1, 1.7, 1 / 3]
 MODES = {3: ["linear"], 4: ["nearest", "bilinear", "bicubic"], 5: ["nearest", "trilinear"]}
@@ -96,7 +96,7 @@ CASES = [
         ints(1, 1, 4, 4, dtype="uint8"),
         declines="truncates",
     ),
-    case("antialias", antialiased, floats(1, 2, 8, 11), dynamic=FREE),
+    case("antialias", antialiased, floats(1, 2, 8, 11), dynamic=FREE, marks=since(3, 3)),
     case("legacy_v2", legacy, X, dynamic=FREE, more=OTHERS, legacy=True),
     case("legacy_v2_static", legacy, *OTHERS[0], legacy=True),
 ]

@@ -3,7 +3,7 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from paddle import _C_ops, linalg
 
-from tests.oracle import case, check, export, floats, plain_graph, session_for
+from tests.oracle import case, check, export, floats, plain_graph, session_for, since
 
 A, B, TALL = floats(2, 4, 4), floats(2, 4, 3), floats(2, 5, 3)
 LARGER = floats(3, 17, 17) + 4 * np.eye(17, dtype="float32")[::-1]
@@ -42,7 +42,7 @@ CASES = [
     case("square_float64", square, A.astype("float64")),
     case("any_size", lambda a: linalg.inv(a), A, dynamic="all", more=[(LARGER,), (A[:, :1, :1],), (A[:0],)]),
     case("singular", lambda a: (linalg.det(a), lu(a)), SINGULAR.astype("float64")),
-    case("slogdet_v2", _C_ops.slogdet_v2, A, more=[(A * 0,)]),
+    case("slogdet_v2", lambda a: _C_ops.slogdet_v2(a), A, more=[(A * 0,)], marks=since(3, 3)),
     case("solve", solves, A, B),
     case("triangular_solve", triangular, SPD, B),
     case("matrix_power", lambda a: [linalg.matrix_power(a, n) for n in (0, 1, 2, 5, -3)], A, dynamic=()),

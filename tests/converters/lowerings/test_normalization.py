@@ -16,6 +16,7 @@ from tests.oracle import (
     paddle_outputs,
     plain_graph,
     session_for,
+    since,
     weight,
 )
 
@@ -96,7 +97,7 @@ CASES = [
     case("layer_float64", layer, X.astype("float64")),
     case("l2", lambda x: _C_ops.norm(x, 1, 0.1, False)[0], X),
     case("spectral", spectral, X, dynamic=()),
-    case("fused_rms", fused_rms, floats(3, 16)),
+    case("fused_rms", fused_rms, floats(3, 16), marks=since(3, 3)),
     case("legacy", legacy, floats(2, 4, 3, 4), legacy=True),
 ]
 

@@ -5,7 +5,7 @@ import paddle
 import pytest
 from paddle import _C_ops as ops
 
-from tests.oracle import case, check, export, legacy_op, paddle_outputs, plain_graph, session_for
+from tests.oracle import case, check, export, legacy_op, paddle_outputs, plain_graph, session_for, since
 
 X = np.tile(np.array([0.1, 0, 0.6, 0.3], "float32"), (5000, 1))
 
@@ -37,7 +37,7 @@ DRAWS = {
 }
 
 
-@pytest.mark.parametrize("name", DRAWS)
+@pytest.mark.parametrize("name", [pytest.param(name, marks=since(3, 3) if name == "random" else ()) for name in DRAWS])
 def test_distribution_matches_paddle(tmp_path, name):
     export(tmp_path, lambda x: (DRAWS[name](x), x * 2), X, legacy=name == "batch_like")
     session = session_for(plain_graph(tmp_path))

@@ -3,7 +3,7 @@ import paddle
 import pytest
 from paddle import _C_ops as ops
 
-from tests.oracle import bools, case, check, floats, ints, legacy_op
+from tests.oracle import bools, case, check, floats, ints, legacy_op, since
 
 X = floats(2, 4, 5)
 ODD = np.array([[1, np.nan, 2], [np.nan, 1, 2], [1, 2, np.nan], [np.inf, -np.inf, 0], [-np.inf] * 3], "float32")
@@ -23,9 +23,12 @@ def sums_with_dtype(x):
     return [x.sum(1, dtype=dtype) for dtype in ("float64", "int64", "int32")]
 
 
+def moments(x):
+    return ops.var(x, [1], False, True, 1), ops.std(x, [], True, False, 2)
+
+
 def fused(x):
-    moments = ops.var(x, [1], False, True, 1), ops.std(x, [], True, False, 2), ops.variance(x, [0, 2], True)
-    return *moments, ops.mean_all(x), ops.l1_norm(x), ops.squared_l2_norm(x)
+    return ops.variance(x, [0, 2], True), ops.mean_all(x), ops.l1_norm(x), ops.squared_l2_norm(x)
 
 
 def capped(x):
@@ -49,7 +52,8 @@ CASES = [
     case("large_int64", each(*BASIC, axes=(0, 1)), LARGE),
     case("zero_d", each(*BASIC, paddle.logsumexp, axes=(None, 0)), np.array(1.5, "float32")),
     case("nan_and_inf", each(*BASIC, paddle.logsumexp, axes=(0, 1)), ODD),
-    case("nansum", lambda x: (ops.nansum(x, [1], None, False), paddle.nanmean(x, 1)), ODD),
+    case("nansum", lambda x: ops.nansum(x, [1], None, False), ODD, marks=since(3, 3)),
+    case("nanmean", lambda x: paddle.nanmean(x, 1), ODD),
     case("empty", each(paddle.sum, paddle.mean, paddle.prod, paddle.logsumexp), X, more=[(X[:0],)]),
     case("empty_int64", each(paddle.sum, paddle.prod), ints(2, 4, 5), more=[(ints(0, 4, 5),)]),
     case("bool", each(paddle.all, paddle.any, paddle.sum), bools(2, 2, 2), more=[(bools(0, 2, 2),)]),
@@ -61,6 +65,7 @@ CASES = [
     case("p_norm_float64", norms, X.astype("float64")),
     case("frobenius", lambda x: [paddle.linalg.norm(x, "fro", [0, 2], keep) for keep in (False, True)], X),
     case("dist", lambda x, y: [paddle.dist(x, y, p) for p in (0, 1, 2, 2.5, np.inf, -np.inf)], X, floats(4, 1)),
+    case("moments", moments, X, marks=since(3, 3)),
     case("fused", fused, X),
     case("capped", capped, X),
     case("legacy", legacy, X, legacy=True),

@@ -6,6 +6,7 @@ import paddle.nn.functional as F
 import pytest
 from paddle.vision.ops import deform_conv2d
 
+from converters.lowerings.releases import paddle_before
 from tests.oracle import case, check, floats, legacy_op, weight
 
 
@@ -52,12 +53,13 @@ VOLUME, GRID_3D = floats(2, 2, 3, 4, 5), floats(2, 4, 5, 6, 3)
 OTHERS = [(X, np.round(GRID * 4) / 4), (floats(2, 3, 1, 1), GRID)]
 OTHERS_3D = [(VOLUME, np.round(GRID_3D * 4) / 4), (floats(2, 2, 1, 1, 2), GRID_3D)]
 MAPS, VOLUMES = [(0, 2, 3), (0, 1, 2)], [(0, 2, 3, 4), (0,)]
+NEAREST_REFUSAL = "use Paddle 3.2" if paddle_before(3, 2) else ""
 
 CASES = [
     case("bilinear", sample("bilinear"), X, GRID, dynamic=MAPS, more=OTHERS),
-    case("nearest", sample("nearest"), X, GRID, dynamic=MAPS, more=OTHERS),
+    case("nearest", sample("nearest"), X, GRID, dynamic=MAPS, more=OTHERS, declines=NEAREST_REFUSAL),
     case("bilinear_3d", sample("bilinear"), VOLUME, GRID_3D, dynamic=VOLUMES, more=OTHERS_3D),
-    case("nearest_3d", sample("nearest"), VOLUME, GRID_3D, dynamic=VOLUMES, more=OTHERS_3D),
+    case("nearest_3d", sample("nearest"), VOLUME, GRID_3D, dynamic=VOLUMES, more=OTHERS_3D, declines=NEAREST_REFUSAL),
     case("bilinear_float64", sample("bilinear"), X.astype("float64"), GRID.astype("float64")),
     case("affine_grid", grids(2, 1, 3, 5), floats(2, 2, 3)),
     case("affine_grid_one_row", grids(2, 1, 1, 5), floats(2, 2, 3, dtype="float64")),

@@ -2,7 +2,7 @@ import numpy as np
 import paddle
 import pytest
 
-from tests.oracle import bools, case, check, floats, ints
+from tests.oracle import bools, case, check, floats, ints, since
 
 X, CUBE, ROWS = floats(5, 3), floats(3, 4, 2), np.array([3, 0, 3, 1])
 REDUCTIONS = ("assign", "add", "mul", "mean", "amax", "amin")
@@ -26,9 +26,12 @@ def puts_along(x, index, values):
 
 
 def puts_part(x, index, values):
-    return paddle.put_along_axis(x, index, values, -1, "add", broadcast=False), paddle.put_along_axis(
-        x, index[:1], 9.0, 1
-    )
+    added = paddle.put_along_axis(x, index, values, -1, "add", broadcast=False)
+    return added, paddle.put_along_axis(x, index[:1], 9.0, 1)
+
+
+def puts_narrow(x, index, values):
+    return paddle.put_along_axis(x, index, values, 0, "add", broadcast=False)
 
 
 def index_edits(x, index):
@@ -38,6 +41,8 @@ def index_edits(x, index):
 CASES = [
     case("scatter", scatters, X, ROWS, floats(4, 3), more=[(X, ROWS[:0], floats(0, 3))]),
     case("scatter_vector", scatters, ints(5), ROWS[:, None].astype("int32"), ints(4)),
+    case("scatter_spare_updates", scatters, X, ROWS[:2], floats(4, 3)),
+    case("scatter_vector_spare_updates", scatters, floats(5), ROWS[:2], floats(4)),
     case("scatter_one_row", scatters, X, np.array(2), floats(3), dynamic=()),
     case("scatter_nd_add", paddle.scatter_nd_add, CUBE, ints(9, 2, high=3), floats(9, 2),
          more=[(CUBE, np.array([[-1, -1]]), floats(1, 2))]),
@@ -53,6 +58,8 @@ CASES = [
     case("put_along_axis", puts_along, X, ints(4, 3, high=3), floats(4, 3), dynamic=()),
     case("put_along_axis_int", puts_along, ints(5, 3, low=-9), ints(4, 3, high=3), ints(4, 3, low=-9), dynamic=()),
     case("put_along_axis_part", puts_part, X, ints(2, 2, high=3), floats(4, 3), dynamic=()),
+    case("put_along_axis_narrow", puts_narrow, CUBE, ints(2, 3, 1, high=3), floats(2, 3, 1), dynamic=(),
+         marks=since(3, 3, "it writes with the strides of the index")),
 ]  # fmt: skip
 
 

@@ -4,11 +4,12 @@ import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
 from paddle import _C_ops as ops
 
-from tests.oracle import case, check, export, floats, ints, plain_graph, session_for
+from tests.oracle import case, check, export, floats, ints, plain_graph, session_for, since
 
 X = floats(2, 4, 5)
 SIZES = [(floats(3, 7, 40),)]
 GAPS = np.array([[1, np.nan, 2, 0], [np.nan, 1, 3, 2], [1, 2, 5, np.nan], [4, 3, 2, 1]], "float32")
+BLANK_ROW = [(GAPS * np.array([[1], [np.nan], [1], [1]], "float32"),)]
 LARGE = np.array([[2**31 + 5, 7, 2**32 - 1, 3, 2**53 + 1, 2**53, 9, 2**31, *range(10, 34)]])
 
 
@@ -26,15 +27,18 @@ def ranks(x):
     return *tops, paddle.kthvalue(x, 2), paddle.kthvalue(x, 3, axis=1, keepdim=True)
 
 
-def medians(x, axes=([1], [-1], [])):
-    options = [(axis, keep, mode) for axis in axes for keep in (False, True) for mode in ("avg", "min")]
-    return [function(x, *option) for function in (ops.median, ops.nanmedian) for option in options]
+def medians(name):
+    options = [(axis, keep, mode) for axis in ([1], [-1], []) for keep in (False, True) for mode in ("avg", "min")]
+    return lambda x: [getattr(ops, name)(x, *option) for option in options]
 
 
 def medians_with_nan(x):
     """Beside a NaN, Paddle leaves the indices of an averaged median unset."""
-    skipping = [ops.nanmedian(x, [1], False, mode) for mode in ("avg", "min")]
-    return ops.median(x, [1], False, "avg")[0], ops.median(x, [1], False, "min"), *skipping
+    return ops.median(x, [1], False, "avg")[0], ops.median(x, [1], False, "min")
+
+
+def medians_skipping_nan(x):
+    return [ops.nanmedian(x, [1], False, mode) for mode in ("avg", "min")]
 
 
 def placed(sequence, values):
@@ -57,8 +61,10 @@ CASES = [
     case("nan_sorts_last", lambda x: (sorts(x), ranks(x)), GAPS),
     case("k_at_run_time", paddle.topk, X, np.array([2]), dynamic=[(0,), ()], more=[(X, np.array([5]))]),
     case("mode", lambda x: (paddle.mode(x), paddle.mode(x, 1, keepdim=True)), X.round(), dynamic="all"),
-    case("median", medians, X, dynamic="all", more=SIZES),
-    case("median_with_nan", medians_with_nan, GAPS, more=[(GAPS * np.array([[1], [np.nan], [1], [1]], "float32"),)]),
+    case("median", medians("median"), X, dynamic="all", more=SIZES, marks=since(3, 2)),
+    case("nanmedian", medians("nanmedian"), X, dynamic="all", more=SIZES),
+    case("median_with_nan", medians_with_nan, GAPS, more=BLANK_ROW, marks=since(3, 2)),
+    case("nanmedian_with_nan", medians_skipping_nan, GAPS, more=BLANK_ROW),
     case("median_public", lambda x: (paddle.median(x, 1), paddle.nanmedian(x, [0, 2])), ints(2, 4, 5, high=99)),
     case("nonzero", lambda x: (paddle.nonzero(x), paddle.nonzero(x[0, 0] > 9)), X.round().astype("float64")),
     case("searchsorted", placed, SEQUENCE, floats(2, 6).round(), dynamic="all", more=[(SEQUENCE[:, :1], GAPS[:2])]),

@@ -15,7 +15,7 @@ from converters.rewrites import engine
 from converters.verification.compare import compare
 from predictor import AnalysisConfig, ConversionError, FallbackWarning, RunError, create_predictor
 from tests.models import load
-from tests.oracle import export, floats, ints, weight
+from tests.oracle import export, floats, ints, since, weight
 
 X, IMAGE = floats(2, 6), floats(2, 4, 7, 9)
 
@@ -61,7 +61,10 @@ def test_probes_find_indices_that_fit_a_small_tensor(tmp_path):
 
 @pytest.mark.parametrize(
     ("repair", "function"),
-    [("narrow_float_attributes", lambda x: F.leaky_relu(x, 0.3)), ("correct_result_types", lambda x: x.equal_all(x))],
+    [
+        pytest.param("narrow_float_attributes", lambda x: F.leaky_relu(x, 0.3), marks=since(3, 3, "it saves float32")),
+        ("correct_result_types", lambda x: x.equal_all(x)),
+    ],
 )
 def test_a_repair_switched_off_is_caught(repair, function, tmp_path):
     assert report_of(export(tmp_path, function, X))
