@@ -53,8 +53,8 @@ class Plan:
             if fields.pop("format") > FORMAT:
                 raise ModelError(f"{path} was written by a newer paddle-ort. Upgrade, or tune again.")
             expected = fields.pop("graph_sha256")
-            counts = {name: _count(name, fields.pop(name, 1)) for name in ("threads", "workers")}
-            plan = cls(**fields, **counts, graph=graph_path(Path(path)).read_bytes() if expected else b"")
+            fields |= {name: _count(name, fields[name]) for name in ("threads", "workers")}
+            plan = cls(**fields, graph=graph_path(Path(path)).read_bytes() if expected else b"")
             if plan.provider not in PROVIDERS or plan.precision not in PRECISIONS:
                 raise ValueError(f"there is no {plan.precision!r} on {plan.provider!r}")
         except ModelError:
