@@ -11,6 +11,7 @@ import onnx_ir as ir
 from converters import nodes, stock
 from converters.builder import Builder, Complex, Var
 from converters.errors import Decline
+from converters.lowerings.complex import as_complex, as_real, part_type
 from converters.lowerings.registry import COMPLEX_LOWERINGS, LOWERINGS, Lowering, is_left_to_paddle2onnx, keywords_for
 from converters.program import ArrayType, Block, Op, Program, TensorType, Type, Value, VectorType
 from converters.report import Blocker
@@ -167,26 +168,22 @@ def _is_complex(kind: Type) -> bool:
     return kind is not None and kind.dtype.kind == "c"
 
 
-def _part_type(kind: TensorType) -> TensorType:
-    return TensorType(np.finfo(kind.dtype).dtype, kind.shape)
-
-
 def _graph_input(name: str, kind: Type) -> ir.Value:
     if not isinstance(kind, TensorType):
         raise Blocked([Blocker("pd_op.data", f"input {name}", "the input is not a dense tensor")])
     shape = [size if size is not None else f"{name}.dim{axis}" for axis, size in enumerate(kind.shape)]
     if _is_complex(kind):
-        return nodes.placeholder(_part_type(kind).dtype, [*shape, 2], name)
+        return nodes.placeholder(part_type(kind).dtype, [*shape, 2], name)
     return nodes.placeholder(kind.dtype, shape, name)
 
 
 def _packed(g: Builder, result: Var | Complex) -> Var:
     """Complex tensors cross the graph's edge as real ones with a last axis of 2."""
-    return g.Concat(result.real[..., None], result.imag[..., None], axis=-1) if isinstance(result, Complex) else result
+    return as_real(g, result) if isinstance(result, Complex) else result
 
 
 def _unpacked(x: Var, kind: Type) -> Var | Complex:
-    return Complex(x[..., 0], x[..., 1]) if _is_complex(kind) else x
+    return as_complex(x.g, x) if _is_complex(kind) else x
 
 
 def _carried(g: Builder, item: Any, kind: Type) -> Var:
@@ -208,7 +205,7 @@ def _conformed(result: Any, kind: Type, trust_sizes: bool) -> Any:
     if not isinstance(kind, TensorType):
         return result
     if isinstance(result, Complex):
-        return Complex(*(_conformed(part, _part_type(kind), trust_sizes) for part in (result.real, result.imag)))
+        return Complex(*(_conformed(part, part_type(kind), trust_sizes) for part in (result.real, result.imag)))
     if result.value.type is None:  # From a custom operator, which ONNX cannot infer.
         result.value.type = ir.TensorType(nodes.onnx_dtype(kind.dtype))
     result = result.astype(kind.dtype)
@@ -230,5 +227,5 @@ def _stand_in(g: Builder, kind: Type) -> Any:
     if kind is None:
         return None
     if _is_complex(kind):
-        return Complex(_stand_in(g, _part_type(kind)), _stand_in(g, _part_type(kind)))
+        return Complex(_stand_in(g, part_type(kind)), _stand_in(g, part_type(kind)))
     return Var(g, nodes.placeholder(kind.dtype, kind.shape))

@@ -103,7 +103,11 @@ def python(*args, env=None, **options):
 
 
 def environment(extra=None):
-    return os.environ | {"PYTHONPATH": str(ROOT)} | (extra or {})
+    return (
+        os.environ
+        | {"PYTHONPATH": os.pathsep.join([str(ROOT), *filter(None, [os.getenv("PYTHONPATH")])])}
+        | (extra or {})
+    )
 
 
 def script(code, *args, **options):

@@ -91,11 +91,19 @@ def export(folder, function, *inputs, dynamic=(0,), legacy=False, traced=False):
         specs.append(paddle.static.InputSpec(shape, array.dtype.name, f"x{index}"))
     prefix = str(Path(folder) / "inference")
     # Forked, because building a program changes Paddle's global state and a bad one can abort.
-    isolated(_save_traced if traced else _save_static, prefix, function, specs, legacy)
+    if not traced:
+        isolated(_save_static, prefix, function, specs, legacy)
+        return Path(folder)
+    # Paddle's tracing of loops fails or crashes in a few layouts of the heap, so each attempt has another.
+    for attempt in range(3):
+        with contextlib.suppress(*([ChildDiedError, RuntimeError, ValueError] if attempt < 2 else [])):
+            isolated(_save_traced, prefix, function, specs, attempt)
+            break
     return Path(folder)
 
 
-def _save_traced(prefix, function, specs, legacy):
+def _save_traced(prefix, function, specs, attempt):
+    _ballast = [np.empty(size % 1000, "u1") for size in range(attempt * 5000)]
     paddle.seed(0)
     if isinstance(function, type) or not function.__code__.co_argcount:
         function = function()

@@ -33,18 +33,20 @@ def _converted(g: Builder, x: Number, op: Op) -> Complex:
     return Complex(x.real.astype(_part_dtype(op)), x.imag.astype(_part_dtype(op)))
 
 
-def _part_type(kind: Type) -> Type:
+def part_type(kind: TensorType) -> TensorType:
+    return replace(kind, dtype=np.finfo(kind.dtype).dtype) if kind.dtype.kind == "c" else kind
+
+
+def _with_real_tensors(kind: Type) -> Type:
     if isinstance(kind, VectorType):
-        return VectorType(tuple(map(_part_type, kind.items)))
-    if isinstance(kind, TensorType) and kind.dtype.kind == "c":
-        return replace(kind, dtype=np.finfo(kind.dtype).dtype)
-    return kind
+        return VectorType(tuple(map(_with_real_tensors, kind.items)))
+    return part_type(kind) if isinstance(kind, TensorType) else kind
 
 
 def _as_real_operator(g: Builder, op: Op, *operands: Any, **changes: Any) -> Any:
     """Runs the real lowering of `op` on other operands."""
     function = LOWERINGS[op.name]
-    real_op = replace(op, results=[Value(_part_type(result.type)) for result in op.results])
+    real_op = replace(op, results=[Value(_with_real_tensors(result.type)) for result in op.results])
     return function(g, *operands, **keywords_for(function, real_op) | changes)
 
 

@@ -12,7 +12,7 @@ import predictor
 from predictor.compat.config_table import PaddleConfigMethods
 from predictor.gpu.shape_ranges import read_ranges
 from tests.models import load, through_handles
-from tests.oracle import assert_same, floats
+from tests.oracle import assert_same, floats, since
 
 X = floats(2, 4)
 CLASSES = ["Config", "Predictor", "Tensor", "PredictorPool", "InternalUtils", "XpuConfig"]
@@ -41,6 +41,7 @@ def test_every_public_name_exists():
         assert theirs == dict(getattr(predictor, name).__members__)
 
 
+@since(3, 2, "its Config has fewer methods")
 def test_config_methods_take_paddles_arguments():
     compared = 0
     for name in public(inference.Config) - {"Precision", *predictor.PrecisionType.__members__}:
@@ -57,6 +58,7 @@ def test_config_methods_take_paddles_arguments():
     assert compared > 180
 
 
+@since(3, 2, "its Config has fewer methods")
 @pytest.mark.parametrize(
     "calls",
     [
