@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from converters import graphs
 from converters.options import Target
-from converters.rewrites import activations, affine, attention, cuda, linear, shapes, upsampling
+from converters.rewrites import activations, affine, attention, cuda, linear, selection, shapes, upsampling
 from converters.rewrites.blocked import tokens
 from converters.rewrites.blocked.layout import BlockedLayout
 from converters.rewrites.blocked.machine import block_size
@@ -31,6 +31,7 @@ def stages(target: Target) -> list[Stage]:
         [zero_denormal_weights],  # After folding, which makes new ones.
         [cuda.pointwise_conv_as_matmul] if target == "gpu" else [],
         shapes.RULES,
+        [selection.pick_token_early],
         # These use ONNX Runtime's own operators, or hide a pattern that other runtimes look for.
         [attention.project_heads_by_convolution] if blocked else [],
         [attention.fuse_attention, shapes.merge_transposes] if target != "portable" else [],

@@ -24,6 +24,11 @@ from tests.converters.rewrites.networks import (
 from tests.oracle import floats, weight
 
 
+def feed_forward(x):
+    y = F.layer_norm(x + linear(x, 8), 8, w(8), w(8, seed=1))
+    return F.layer_norm(y + linear(F.gelu(linear(y, 12)), 8, seed=1), 8, w(8, seed=2), w(8, seed=3))
+
+
 def as_map(x, batch=None):
     """Tokens as an image that is one pixel high."""
     return x.transpose([0, 2, 1]).reshape([batch or paddle.shape(x)[0], 8, 1, -1])
@@ -119,6 +124,21 @@ RULES = {
             lambda x: fused_projection(linear(x, 64)),
         ],
         [fused_projection, lambda x: attend(heads(x, 0), heads(F.relu(x), 1), heads(x, 2), axis=2)],
+    ),
+    "pick_token_early": (
+        TOKENS,
+        [
+            lambda x: feed_forward(x)[:, 0],
+            lambda x: (feed_forward(x) + x[:, :1] * x[0])[:, -1],
+            lambda x: feed_forward(attend(*(heads(x, n) for n in range(3))).flatten(2))[:, :1],
+        ],
+        [
+            lambda x: feed_forward(x)[:, 1],
+            lambda x: feed_forward(x)[:, :, 0],
+            lambda x: ((y := feed_forward(x))[:, 0], y),
+            lambda x: F.softmax(feed_forward(x), 1)[:, 0],
+            lambda x: (x @ x.transpose([0, 2, 1]))[:, 0],
+        ],
     ),
     "tokens_as_feature_map": (
         TOKENS,
