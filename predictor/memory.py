@@ -9,7 +9,9 @@ import mmap
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Callable
+from typing import Protocol
 
 import numpy as np
 import onnxruntime as ort
@@ -23,6 +25,10 @@ _ONE_NODE_MODEL = (
 )
 
 
+class Releasable(Protocol):
+    def release(self) -> None: ...
+
+
 class Arena:
     """Shared, so that the stages of a pipeline reuse each other's memory rather than each keeping its peak."""
 
@@ -30,6 +36,7 @@ class Arena:
         self.floor: int | None = None  # Resident bytes before the first run since the last release.
         self._lock = threading.Lock()
         self._session: ort.InferenceSession | None = None
+        self._others: weakref.WeakValueDictionary[int, Releasable] = weakref.WeakValueDictionary()
 
     def serve(self, options: ort.SessionOptions) -> None:
         with self._lock:
@@ -40,6 +47,10 @@ class Arena:
                 # An arena never frees its first region, so that must be this small one and not a model's large one.
                 self._session.run(None, {"x": np.zeros(1, np.float32)})
         _on_shared_arena(options)
+
+    def shrink_too(self, owner: Releasable) -> None:
+        """For working memory outside this arena."""
+        self._others[id(owner)] = owner
 
     def shrink(self, budget: int, evacuate: Callable[[], None] = lambda: None) -> int:
         """Frees only once the process has grown by more than the budget, since freed pages must be faulted in again."""
@@ -52,6 +63,8 @@ class Arena:
             return 0
         self.floor = None
         evacuate()
+        for owner in filter(None, [reference() for reference in self._others.valuerefs()]):
+            owner.release()
         if self._session is not None:
             release_arena(self._session, "cpu:0")
         if trim := _malloc_trim():
@@ -61,6 +74,7 @@ class Arena:
     def forget(self) -> None:
         """After a fork: another thread may have held the arena's lock, so the child starts a new one."""
         self.floor, self._lock, self._session = None, threading.Lock(), None
+        self._others.clear()
 
 
 arena = Arena()

@@ -20,7 +20,9 @@ from converters.converted import ROWS_KEY, SMALL_BYTES, ConvertedModel
 from converters.report import ConversionReport
 from predictor.binding import Device, DeviceArray, on_host, run_bound
 from predictor.cancellation import Cancellation
+from predictor.cpus import available_cores
 from predictor.errors import RunError
+from predictor.lanes import Lanes
 from predictor.memory import arena, resident_bytes
 from predictor.settings import LOG_LEVELS, OPTIMIZATION_LEVELS, Settings
 from predictor.specs import ModelMetadata, session_specs
@@ -33,7 +35,7 @@ _SLOW_SECONDS = 0.1  # Beside such a run, the thread that lets Ctrl-C stop it co
 Model = ConvertedModel | Path | bytes
 
 
-def session_options(settings: Settings) -> ort.SessionOptions:
+def session_options(settings: Settings, own_arena: bool = False) -> ort.SessionOptions:
     options = runtime.quiet_options(settings.conversion.ort_libraries, settings.intra_op_threads)
     level = OPTIMIZATION_LEVELS[settings.optimization_level]
     options.graph_optimization_level = ort.GraphOptimizationLevel(level)
@@ -49,7 +51,8 @@ def session_options(settings: Settings) -> ort.SessionOptions:
     if not settings.gpu.enabled:  # On a CPU the fused kernel takes several times as long as its two parts.
         options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    arena.serve(options)
+    if not own_arena:
+        arena.serve(options)
     return options
 
 
@@ -64,6 +67,11 @@ def open_model(model: Model, settings: Settings, providers: Sequence[Any] = (run
     return runtime.open_session(graph, weights, options, providers)
 
 
+def _open_lane(model: ConvertedModel, settings: Settings, own_arena: bool) -> ort.InferenceSession:
+    options = session_options(replace(settings, threads=1), own_arena)
+    return runtime.open_session(model.graph, model.weights, options)
+
+
 def _splitter_for(model: Model, settings: Settings, session: ort.InferenceSession) -> BatchSplitter | None:
     """Only for small models: large layers share out well, and a second session would copy their weights."""
     threads = settings.intra_op_threads
@@ -75,7 +83,8 @@ def _splitter_for(model: Model, settings: Settings, session: ort.InferenceSessio
         or session.get_modelmeta().custom_metadata_map.get(ROWS_KEY) != "true"
     ):
         return None
-    return BatchSplitter(functools.partial(open_model, model, replace(settings, threads=1)), threads)
+    lanes = Lanes(functools.partial(_open_lane, model, settings), available_cores(), session if threads == 1 else None)
+    return BatchSplitter(lanes.run if threads == 1 else session._sess.run, lanes.run, threads)
 
 
 class OrtEngine:
@@ -144,8 +153,7 @@ class OrtEngine:
         names = self._names if wanted is None else [self._names[index] for index in wanted]
         if self._is_plain:
             # Straight to the C++ session: the public wrapper repeats our checks, at a cost that tiny models notice.
-            run = session._sess.run
-            return self._splitter.run(run, names, feeds, options) if self._splitter else run(names, feeds, options)
+            return (self._splitter or session._sess).run(names, feeds, options)
         arrays = map(on_host, run_bound(session, feeds, names, Device(), options))
         dtypes = {spec.graph_name: spec.dtype for spec in self.outputs}
         return [

@@ -9,51 +9,51 @@ import contextlib
 import itertools
 import queue
 import threading
+import time
 import weakref
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import onnxruntime as ort
 
 from predictor.cancellation import report_to
 
 _MIN_INPUT_BYTES = 2**18  # Less is done before another thread has woken.
 _PIECE_BYTES = 2**20  # Of images. The feature maps of much more than this do not stay in the processor's cache.
-_RUNS_BEFORE = 2  # A short-lived process should not pay for the second session.
+_JOINED_BYTES_PER_SECOND = 4e8  # Of running. Copying that much takes a few percent of the time.
+_RUNS_BEFORE = 2  # A short-lived process should not pay for more sessions.
 
 Run = Callable[..., list[Any]]
 
 
 class BatchSplitter:
-    """For a model that keeps rows apart. `open_session` gives it a session with one thread."""
+    """For a model that keeps rows apart. `whole` runs it on all the threads, and `single` on one."""
 
-    def __init__(self, open_session: Callable[[], ort.InferenceSession], threads: int) -> None:
-        self._open_session, self._threads = open_session, threads
-        self._session: ort.InferenceSession | None = None
+    def __init__(self, whole: Run, single: Run, threads: int) -> None:
+        self._whole, self._single, self._threads = whole, single, threads
+        self._helpers: list[threading.Thread] = []
         self._suitable_runs = 0
         self._busy = threading.Lock()
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
         weakref.finalize(self, _stop, self._jobs, threads - 1)
 
-    def run(self, whole: Run, names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
-        """`whole` runs it unsplit."""
+    def run(self, names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
         rows, size = _rows_and_bytes(feeds)
         if rows < 2 or size < _MIN_INPUT_BYTES:
-            return whole(names, feeds, options)
+            return self._whole(names, feeds, options)
         if self._suitable_runs >= _RUNS_BEFORE:
             with contextlib.suppress(Exception):  # The whole batch then gives its own answer, or its own error.
                 step = max(1, _PIECE_BYTES * rows // size) if any(x.ndim > 3 for x in feeds.values()) else rows
-                parts = self._in_parts(whole, names, feeds, options, rows, step)
+                parts = self._in_parts(names, feeds, options, rows, step)
                 return parts[0] if len(parts) == 1 else [np.concatenate(pieces) for pieces in zip(*parts)]
-        outputs = whole(names, feeds, options)
-        # Joining the parts' results is a copy, which large ones do not repay.
-        self._suitable_runs += sum(x.nbytes for x in outputs) <= size / 2
+        start = time.perf_counter()
+        outputs = self._whole(names, feeds, options)
+        # Joining the parts' results is a copy, which must be small beside the run.
+        affordable = max(size / 2, (time.perf_counter() - start) * _JOINED_BYTES_PER_SECOND)
+        self._suitable_runs += sum(x.nbytes for x in outputs) <= affordable
         return outputs
 
-    def _in_parts(
-        self, whole: Run, names: list[str], feeds: dict[str, Any], options: Any, rows: int, step: int
-    ) -> list[list[Any]]:
+    def _in_parts(self, names: list[str], feeds: dict[str, Any], options: Any, rows: int, step: int) -> list[list[Any]]:
         """The results of each piece of `step` rows or fewer."""
 
         def run_share(run: Run, start: int, end: int) -> list[list[Any]]:
@@ -63,15 +63,15 @@ class BatchSplitter:
         is_even = rows % self._threads == 0 or rows > 4 * self._threads
         # With runs in other threads, the cores are taken.
         if self._threads == 1 or not is_even or not self._busy.acquire(blocking=False):
-            return run_share(whole, 0, rows)
+            return run_share(self._whole, 0, rows)
         try:
-            run = self._single_threaded()._sess.run
+            self._start_helpers()
             first, *others = itertools.pairwise(rows * k // self._threads for k in range(self._threads + 1))
             replies: list[queue.SimpleQueue[Any]] = [queue.SimpleQueue() for _ in others]
             for share, reply in zip(others, replies):
-                self._jobs.put((reply, run_share, run, *share))
+                self._jobs.put((reply, run_share, self._single, *share))
             try:
-                results = run_share(run, *first)
+                results = run_share(self._single, *first)
             finally:
                 finished = [reply.get() for reply in replies]
         finally:
@@ -80,12 +80,11 @@ class BatchSplitter:
             raise failure
         return list(itertools.chain(results, *finished))
 
-    def _single_threaded(self) -> ort.InferenceSession:
-        if self._session is None:
-            self._session = self._open_session()
-            for _ in range(self._threads - 1):
-                threading.Thread(target=_serve, args=(self._jobs,), name="paddle-ort batch", daemon=True).start()
-        return self._session
+    def _start_helpers(self) -> None:
+        while len(self._helpers) < self._threads - 1:
+            helper = threading.Thread(target=_serve, args=(self._jobs,), name="paddle-ort batch", daemon=True)
+            helper.start()
+            self._helpers.append(helper)
 
 
 def _rows_and_bytes(feeds: dict[str, Any]) -> tuple[int, int]:
