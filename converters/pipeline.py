@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import io
 import json
 import pickle
@@ -98,6 +99,8 @@ class _Conversion:
         self._progress("building the graph")
         try:
             converted = self._build(rewritten)
+            gc.collect()  # The graph's rearranged weights must be gone before Paddle loads its own copy.
+            runtime.trim_heap()
             runner = OrtRunner(converted, self._options.ort_libraries)
             if self._options.half:  # A CPU would run float16 nodes in float32, and see none of their rounding.
                 runner = OrtRunner(self._build(rewritten, emulate=True), self._options.ort_libraries)

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
 import mmap
 import re
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -43,6 +45,12 @@ def open_session(
     if is_mapped and hasattr(mmap, "MADV_DONTNEED"):  # The session has its own copy now.
         weights.obj.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
     return session
+
+
+def trim_heap() -> None:
+    """glibc keeps freed pages until asked; other allocators have no such call and need none."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)
 
 
 def summary(error: Exception) -> str:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
-import functools
 import mmap
 import os
 import sys
@@ -67,8 +65,7 @@ class Arena:
             owner.release()
         if self._session is not None:
             release_arena(self._session, "cpu:0")
-        if trim := _malloc_trim():
-            trim(0)
+        runtime.trim_heap()
         return max(0, before - resident_bytes())
 
     def forget(self) -> None:
@@ -107,9 +104,3 @@ def resident_bytes(pid: int | str = "self") -> int:
 def _on_shared_arena(options: ort.SessionOptions) -> ort.SessionOptions:
     options.add_session_config_entry("session.use_env_allocators", "1")
     return options
-
-
-@functools.cache
-def _malloc_trim() -> Callable[[int], int] | None:
-    """glibc keeps freed pages until asked; other allocators have no such call and need none."""
-    return getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
