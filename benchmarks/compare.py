@@ -1,6 +1,6 @@
 """Times paddle-ort beside Paddle, stock paddle2onnx on ONNX Runtime, and OpenVINO.
 
-python -m benchmarks.compare [--suite seven others] [--zoo zoo.tar.xz] [--out FOLDER]
+python -m benchmarks.compare [--suite seven others unseen] [--zoo zoo.tar.xz] [--out FOLDER]
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from predictor.timing import process, race
 from predictor.timing.process import Contender
 
 PEERS = str(Path(__file__).with_name("peers.py"))
+SUITES = ["seven", "others", "unseen"]
 STOCK, OPENVINO = "paddle2onnx + ORT", "OpenVINO"
 
 
@@ -70,7 +71,7 @@ def measure(case: models.Case, options: argparse.Namespace, with_throughput: boo
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--suite", nargs="*", choices=["seven", "others"], default=["seven", "others"])
+    parser.add_argument("--suite", nargs="*", choices=SUITES, default=SUITES)
     parser.add_argument("--zoo", type=Path, help="the corpus's zoo archive, whose models then join `others`")
     parser.add_argument("--only", default="", help="time only the cases whose name has this in it")
     parser.add_argument("--threads", type=int, default=2)
@@ -78,7 +79,11 @@ def main() -> None:
     parser.add_argument("--no-throughput", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
-    suites = {"seven": models.SEVEN, "others": models.OTHERS + (models.ZOO if options.zoo else [])}
+    suites = {
+        "seven": models.SEVEN,
+        "others": models.OTHERS + (models.ZOO if options.zoo else []),
+        "unseen": models.UNSEEN,
+    }
     found: dict[str, list[dict[str, Any]]] = {suite: [] for suite in options.suite}
     for suite, rows in found.items():
         for case in (case for case in suites[suite] if options.only in case.label):

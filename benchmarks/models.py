@@ -75,6 +75,17 @@ OTHERS = [
     _case("DenseNet-121", "densenet121", (1, 3, 224, 224)),
     _case("ResNeXt-50", "resnext50_32x4d", (1, 3, 224, 224)),
 ]
+# Never profiled. Once a rewrite is made for one of these, move it to OTHERS.
+UNSEEN = [
+    _case("GoogLeNet", "googlenet", (1, 3, 224, 224)),
+    _case("Inception-v3", "inception_v3", (1, 3, 224, 224)),
+    _case("VGG-11", "vgg11", (1, 3, 224, 224)),
+    _case("SqueezeNet 1.1", "squeezenet1_1", (8, 3, 224, 224)),
+    _case("MobileNetV1", "mobilenet_v1", (8, 3, 224, 224)),
+    _case("MobileNetV3-large", "mobilenet_v3_large", (1, 3, 224, 224)),
+    _case("ResNet-34", "resnet34", (1, 3, 224, 224)),
+    _case("PP-OCRv3 English rec", "en_rec", (8, 3, 48, 230), (4, 3, 48, 610)),
+]
 # Folders of the corpus's zoo archive. Some were exported for one small image size, and get a larger batch instead.
 ZOO = [
     _case(model, model, *shapes)

@@ -48,9 +48,9 @@ def test_resources_level_off(convnet):
 def test_ctrl_c_stops_an_endless_run_and_leaves_the_predictor_usable(counter):
     model = load(counter)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # A shell's background jobs start with it ignored.
-    threading.Timer(0.05, os.kill, [os.getpid(), signal.SIGINT]).start()
     (backstop := threading.Timer(60, model.cancel)).start()
     with pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.2, os.kill, [os.getpid(), signal.SIGINT]).start()
         model.run([X, np.array(2**62)])
     assert backstop.is_alive()
     backstop.cancel()
