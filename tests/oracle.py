@@ -96,9 +96,10 @@ def export(folder, function, *inputs, dynamic=(0,), legacy=False, traced=False):
         return Path(folder)
     # Paddle's tracing of loops fails or crashes in a few layouts of the heap, so each attempt has another.
     for attempt in range(3):
-        with contextlib.suppress(*([ChildDiedError, RuntimeError, ValueError] if attempt < 2 else [])):
+        with contextlib.suppress(Exception):  # The error's type varies.
             isolated(_save_traced, prefix, function, specs, attempt)
-            break
+            return Path(folder)
+    isolated(_save_traced, prefix, function, specs, 3)
     return Path(folder)
 
 
