@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import pickle
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +21,10 @@ ROWS_KEY = "paddle_ort.keeps_rows_apart"  # "true" if each row of every output d
 ALIGNMENT = 64  # Of each tensor in `weights`.
 SMALL_BYTES = 24 * 2**20
 WEIGHTS_FILE = "weights.bin"  # What the graph calls `weights`.
+
+
+def is_marked_rows_apart(metadata: Mapping[str, str]) -> bool:
+    return metadata.get(ROWS_KEY) == "true"
 
 
 @dataclass

@@ -62,6 +62,10 @@ class OnnxSource:
     model: Path | bytes
 
     @property
+    def in_memory(self) -> bool:
+        return isinstance(self.model, bytes)
+
+    @property
     def name(self) -> str:
         return "the ONNX buffer" if isinstance(self.model, bytes) else str(self.model)
 

@@ -45,6 +45,7 @@ def warm_up() -> None:
     native.die_at_once_on_a_crash()
     block_size()
     legacy.program_version()
+    gc.freeze()  # Or a job's collection would walk, and so copy, all of Paddle's objects.
 
 
 def convert_job(channel: Channel, source: PaddleSource, options: ConversionOptions, lowerings: bytes) -> ConvertedModel:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.converted import ROWS_KEY
+from converters.converted import is_marked_rows_apart
 from converters.files import OnnxSource
 from converters.options import Feeds
 from converters.verification.compare import compare
@@ -15,7 +15,7 @@ from predictor.predictor import ONNXRuntimePredictor
 def is_proved(model: ONNXRuntimePredictor) -> bool:
     source = model.settings.source
     if not isinstance(source, OnnxSource) or (model.settings.plan and model.settings.plan.graph):
-        return model.get_model_metadata().custom_metadata_map.get(ROWS_KEY) == "true"
+        return is_marked_rows_apart(model.get_model_metadata().custom_metadata_map)
     try:  # Not from its metadata, which may have outlived an edit of the graph.
         from converters.rows import onnx_keeps_rows_apart
     except ImportError:  # A slim deployment.

@@ -12,7 +12,7 @@ import numpy as np
 
 from converters.conversion import convert
 from converters.errors import ModelError
-from converters.files import OnnxSource, PaddleSource, PathLike, find_model, from_buffers
+from converters.files import PaddleSource, PathLike, find_model, from_buffers
 from converters.options import CustomNode
 from converters.report import ConversionReport, Verification
 from predictor.compat.config_table import PaddleConfigMethods
@@ -89,10 +89,7 @@ class AnalysisConfig(GpuConfigMethods, PaddleConfigMethods):
         return self._paths["params"]
 
     def model_from_memory(self) -> bool:
-        source = self.settings.source
-        return source is not None and isinstance(
-            source.model if isinstance(source, OnnxSource) else source.program, bytes
-        )
+        return self.settings.source is not None and self.settings.source.in_memory
 
     # Conversion
 

@@ -16,7 +16,7 @@ import numpy as np
 import onnxruntime as ort
 
 from converters import runtime
-from converters.converted import ROWS_KEY, SMALL_BYTES, ConvertedModel
+from converters.converted import SMALL_BYTES, ConvertedModel, is_marked_rows_apart
 from converters.report import ConversionReport
 from predictor.binding import Device, DeviceArray, on_host, run_bound
 from predictor.cancellation import Cancellation
@@ -80,7 +80,7 @@ def _splitter_for(model: Model, settings: Settings, session: ort.InferenceSessio
     if (
         settings.target != "cpu"
         or settings.profile_prefix is not None
-        or session.get_modelmeta().custom_metadata_map.get(ROWS_KEY) != "true"
+        or not is_marked_rows_apart(session.get_modelmeta().custom_metadata_map)
     ):
         return None
     lanes = Lanes(functools.partial(_open_lane, model, settings), available_cores(), session if threads == 1 else None)
@@ -125,12 +125,13 @@ class OrtEngine:
     def run(self, feeds: dict[str, Any], wanted: Sequence[int] | None, cancellation: Cancellation) -> list[Any]:
         if arena.floor is None:
             arena.floor = resident_bytes()
+        names = self._names if wanted is None else [self._names[index] for index in wanted]
         start = time.monotonic()
         try:
             if self._is_slow and self.device.kind == "cpu":
-                outputs = cancellation.on_interrupt(self._compute, self.session, feeds, wanted, cancellation.options)
+                outputs = cancellation.on_interrupt(self._compute, self.session, feeds, names, cancellation.options)
             else:
-                outputs = self._compute(self._session or self.session, feeds, wanted, cancellation.options)
+                outputs = self._compute(self._session or self.session, feeds, names, cancellation.options)
         except Exception as error:
             raise cancellation.reason or self._explain(error, feeds) from None
         self._is_slow = time.monotonic() - start > _SLOW_SECONDS
@@ -149,8 +150,7 @@ class OrtEngine:
         self._splitter = _splitter_for(self._model, self._settings, session)
         return session
 
-    def _compute(self, session: Any, feeds: dict[str, Any], wanted: Sequence[int] | None, options: Any) -> list[Any]:
-        names = self._names if wanted is None else [self._names[index] for index in wanted]
+    def _compute(self, session: Any, feeds: dict[str, Any], names: list[str], options: Any) -> list[Any]:
         if self._is_plain:
             # Straight to the C++ session: the public wrapper repeats our checks, at a cost that tiny models notice.
             return (self._splitter or session._sess).run(names, feeds, options)

@@ -8,9 +8,9 @@ import onnx_ir as ir
 
 from converters.builder import Builder, Var
 from converters.rewrites.engine import Node, maker, rule
+from converters.rewrites.sizes import BROADCASTING
 from converters.rewrites.upsampling import ACTIVATIONS
 
-_BROADCASTING = ("Add", "Sub", "Mul", "Div")
 _ANY_LENGTH = 2**31 - 1  # As the end of a slice.
 
 
@@ -47,7 +47,7 @@ def _feeding_only(root: Node) -> set[ir.Node]:
     region, pending = {root.raw}, [root[0]]
     while pending:
         x = pending.pop()
-        node = maker(x, "MatMul", "LayerNormalization", *ACTIVATIONS, *_BROADCASTING, shared=True)
+        node = maker(x, "MatMul", "LayerNormalization", *ACTIVATIONS, *BROADCASTING, shared=True)
         if not node or node.raw in region or node.raw.graph is not root.raw.graph or x.value.is_graph_output():
             continue
         if region.issuperset(x.value.consumers()) and (operands := _by_token(node)):
@@ -58,7 +58,7 @@ def _feeding_only(root: Node) -> set[ir.Node]:
 
 def _by_token(node: Node) -> list[Var]:
     """The leading operands that hold tokens; none if the node mixes them."""
-    if node.op_type in _BROADCASTING:
+    if node.op_type in BROADCASTING:
         return [node[0], node[1]]
     mixes = (node.op_type == "MatMul" and node[1].rank != 2) or len(node.raw.outputs) > 1
     return [] if mixes or node.attrs.get("axis", -1) not in (-1, node.out.rank - 1) else [node[0]]

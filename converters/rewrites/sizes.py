@@ -14,7 +14,7 @@ SHAPE_KEEPING = (
     "Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Gelu", "Clip", "Erf", "Exp", "Sqrt", "Neg",
     "Cast", "Softmax", "LayerNormalization", "BatchNormalization",
 )  # fmt: skip
-_BROADCASTING = ("Add", "Sub", "Mul", "Div")
+BROADCASTING = ("Add", "Sub", "Mul", "Div")
 _BATCH_KEEPING = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalAveragePool")
 _MAX_DEPTH = 200
 
@@ -76,7 +76,7 @@ class Sizes:
             and axis != node.attrs.get("axis", 0) % x.rank
         ):
             return self.of(node[0], axis)
-        if node.op_type in _BROADCASTING:
+        if node.op_type in BROADCASTING:
             sizes = {self.of(node[k], axis - x.rank) for k in (0, 1) if x.rank - axis <= node[k].rank} - {1}
             return sizes.pop() if len(sizes) == 1 else None
         if node.op_type == "Reshape" and (target := self.held_in(node[1])):

@@ -6,14 +6,14 @@ import contextlib
 import functools
 import re
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
 
 from converters import runtime
-from converters.converted import ROWS_KEY
+from converters.converted import is_marked_rows_apart
 from predictor.binding import Device, DeviceArray, run_bound
 from predictor.errors import DeviceError, OutOfMemoryError, RunError
 from predictor.gpu import driver
@@ -91,14 +91,13 @@ class GpuEngine(OrtEngine):
             return False
         is_fixed = all(-1 not in spec.paddle_shape for spec in self.inputs + self.outputs)
         is_fixed &= all(spec.dtype is not None and spec.dtype.kind == "f" for spec in self.inputs)
-        is_determined = is_fixed or self.metadata.custom_metadata_map.get(ROWS_KEY) == "true"
+        is_determined = is_fixed or is_marked_rows_apart(self.metadata.custom_metadata_map)
         return is_determined and self._is_bindable and settings.profile_prefix is None
 
-    def _compute(self, session: Any, feeds: dict[str, Any], wanted: Sequence[int] | None, options: Any) -> list[Any]:
+    def _compute(self, session: Any, feeds: dict[str, Any], names: list[str], options: Any) -> list[Any]:
         with gate.running():
             if not self._is_bindable:
-                return super()._compute(session, feeds, wanted, options)
-            names = self._names if wanted is None else [self._names[index] for index in wanted]
+                return super()._compute(session, feeds, names, options)
             if self._watcher and (changing := self._watcher.see(feeds)):
                 session = self._choose_conv_search(names, options, *changing)
             staged = {name: self._staged(name, feed) for name, feed in feeds.items()}

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from converters.cache import private_folder
-from converters.files import PaddleSource
 from converters.fingerprint import cache_key
 from predictor.enums import PrecisionType
 from predictor.errors import DeviceError
@@ -65,7 +64,7 @@ def _tensorrt(settings: Settings) -> dict[str, Any]:
 def _engine_folder(settings: Settings, options: dict[str, Any]) -> Path | None:
     """TensorRT names an engine by the graph's shape alone, so each set of weights and options gets a folder."""
     source = settings.source
-    if source is None or isinstance(source.program if isinstance(source, PaddleSource) else source.model, bytes):
+    if source is None or source.in_memory:
         return None
     key = (
         cache_key(source.digest(), settings.conversion_options())

@@ -12,6 +12,7 @@ import ssl
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import grpc
 import uvicorn
@@ -33,10 +34,12 @@ class Network:
     key: Path | None = None
     client_ca: Path | None = None  # Clients must then show a certificate that it signed.
 
+    def addresses(self) -> list[Any]:
+        return socket.getaddrinfo(self.host or None, self.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
+
     @property
     def is_loopback(self) -> bool:
-        addresses = socket.getaddrinfo(self.host or None, self.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
-        return all(ipaddress.ip_address(address[4][0]).is_loopback for address in addresses)
+        return all(ipaddress.ip_address(address[4][0]).is_loopback for address in self.addresses())
 
 
 class _Http(uvicorn.Server):
@@ -71,9 +74,7 @@ def serve(service: Service, network: Network) -> None:
 
 
 async def _run(service: Service, network: Network, http: _Http) -> None:
-    family, *_, address = socket.getaddrinfo(
-        network.host or None, network.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE
-    )[0]
+    family, *_, address = network.addresses()[0]
     listener = socket.create_server(address[:2], family=family, backlog=_MAX_CONNECTIONS)
     rpc, rpc_port = _grpc_server(service, network, str(address[0]))
     await rpc.start()

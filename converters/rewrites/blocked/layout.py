@@ -13,7 +13,16 @@ from converters.rewrites.affine import AFFINE_OPS, Affine, as_affine, weights_of
 from converters.rewrites.blocked import convolution, pyramid, spatial
 from converters.rewrites.blocked.geometry import Extent, Size, after_window, extent_of
 from converters.rewrites.blocked.machine import NCHWC, block_size, fuses
-from converters.rewrites.blocked.tensor import CHANNELS_LAST, Blocked, Gated, Pointwise, Total, join, to_blocked
+from converters.rewrites.blocked.tensor import (
+    CHANNELS_LAST,
+    Blocked,
+    Gated,
+    Pointwise,
+    Total,
+    is_channel_axis,
+    join,
+    to_blocked,
+)
 from converters.rewrites.engine import Node, is_float32, is_live, maker
 
 # Each maps finite filler to finite filler. The values are the parameters that a convolution fuses them with.
@@ -209,7 +218,7 @@ class BlockedLayout:
             return None
         channels = np.arange(len(x.positions))
         axes = node.const(3) if node.op_type == "Slice" else node.attrs.get("axis", 0)
-        if axes is None or np.ravel(axes).tolist() not in ([1], [-3]):
+        if not is_channel_axis(axes):
             return None
         if node.op_type == "Split":
             picks = np.split(channels, np.cumsum([Var(g, out).shape[1] or 0 for out in node.raw.outputs])[:-1])

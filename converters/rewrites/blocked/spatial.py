@@ -9,7 +9,15 @@ from converters.builder import Builder, Var
 from converters.rewrites.blocked import convolution
 from converters.rewrites.blocked.geometry import Size, Unknown, after_window, extent_of, scaled
 from converters.rewrites.blocked.machine import NCHWC, block_size
-from converters.rewrites.blocked.tensor import Blocked, Pointwise, dense, interleave, recorded_extent, upsample
+from converters.rewrites.blocked.tensor import (
+    Blocked,
+    Pointwise,
+    dense,
+    interleave,
+    is_channel_axis,
+    recorded_extent,
+    upsample,
+)
 from converters.rewrites.engine import Node
 from converters.rewrites.sizes import Sizes
 
@@ -68,7 +76,7 @@ def depth_to_space(g: Builder, node: Node, x: Blocked) -> Blocked | None:
 def reduce_channels(g: Builder, node: Node, x: Blocked) -> Blocked | None:
     """Spatial attention's sum, mean or maximum over the channels."""
     axes, count = node.const(1), len(x.positions)
-    if axes is None or np.ravel(axes).tolist() not in ([1], [-3]):
+    if not is_channel_axis(axes):
         return None
     if node.op_type != "ReduceMax":
         weights = np.full((1, count, 1, 1), 1 / count if node.op_type == "ReduceMean" else 1, np.float32)

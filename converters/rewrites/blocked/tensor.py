@@ -157,6 +157,11 @@ def recorded_extent(x: Var) -> Extent:
     return x.value.meta.get("extent") or extent_of(x)
 
 
+def is_channel_axis(axes: Any) -> bool:
+    """For an operator's axis, or its constant list of axes."""
+    return axes is not None and np.ravel(axes).tolist() in ([1], [-3])
+
+
 def round_up(count: int, multiple: int = 0) -> int:
     multiple = multiple or block_size()
     return -(-count // multiple) * multiple
