@@ -81,7 +81,7 @@ def main() -> None:
     options = parser.parse_args()
     suites = {
         "seven": models.SEVEN,
-        "others": models.OTHERS + (models.ZOO if options.zoo else []),
+        "others": models.OTHERS + models.FULL_SIZE + (models.ZOO if options.zoo else []),
         "unseen": models.UNSEEN,
     }
     found: dict[str, list[dict[str, Any]]] = {suite: [] for suite in options.suite}

@@ -1,6 +1,6 @@
 """python -m benchmarks.export NAME FOLDER: saves a model for the benchmarks.
 
-NAME is a function of paddle.vision.models or "encoder", untrained; or "hub_resnet50" or "hub_minilm", trained.
+NAME is a network of benchmarks.networks or paddle.vision.models, untrained; or "hub_resnet50" or "hub_minilm", trained.
 """
 
 from __future__ import annotations
@@ -13,25 +13,21 @@ import numpy as np
 import paddle
 from paddle import nn
 
-from converters.demo_model import export_classifier, save
+from benchmarks.networks import convolutional, transformers
+from converters.demo_model import IMAGE, export_untrained, save
 
 _IDS = paddle.static.InputSpec([None, None], "int64", "input_ids")
-
-
-class Encoder(nn.Layer):
-    """The shape of BERT and MiniLM."""
-
-    def __init__(self, layers: int = 6, width: int = 384, heads: int = 12) -> None:
-        super().__init__()
-        self.words, self.positions = nn.Embedding(30522, width), nn.Embedding(512, width)
-        self.norm = nn.LayerNorm(width, epsilon=1e-12)
-        layer = nn.TransformerEncoderLayer(width, heads, 4 * width, activation="gelu", layer_norm_eps=1e-12)
-        self.encoder = nn.TransformerEncoder(layer, layers)
-
-    def forward(self, input_ids: paddle.Tensor) -> paddle.Tensor:
-        mask = (input_ids == 0).astype("float32").unsqueeze([1, 2]) * -1e4
-        x = self.words(input_ids) + self.positions(paddle.arange(paddle.shape(input_ids)[1]))
-        return self.encoder(self.norm(x), mask)
+_ANY_IMAGE = paddle.static.InputSpec([None, 3, None, None], "float32", "image")
+_SPECTROGRAM = paddle.static.InputSpec([None, 80, None], "float32", "spectrogram")
+_NETWORKS = {
+    "encoder": (transformers.Encoder, _IDS),
+    "ernie_medium": (transformers.ernie_medium, _IDS),
+    "deit_small": (transformers.DeitSmall, IMAGE),
+    "swin_tiny": (transformers.swin_tiny, IMAGE),
+    "segformer_b0": (transformers.SegformerB0, _ANY_IMAGE),
+    "yolov5_small": (convolutional.YoloV5Small, _ANY_IMAGE),
+    "speaker_tdnn": (convolutional.speaker_tdnn, _SPECTROGRAM),
+}
 
 
 def hub_weights(repository: str) -> dict[str, np.ndarray]:
@@ -64,7 +60,7 @@ def hub_resnet50(folder: Path) -> None:
     renames |= {rf"layer\.{n}.normalization": f"bn{n + 1}" for n in range(3)}
     renames |= {"shortcut.convolution": "downsample.0", "shortcut.normalization": "downsample.1"}
     assign(network, hub_weights("microsoft/resnet-50"), renames)
-    save(network, folder, paddle.static.InputSpec([None, 3, 224, 224], "float32", "image"))
+    save(network, folder, IMAGE)
 
 
 def hub_minilm(folder: Path) -> None:
@@ -79,7 +75,7 @@ def hub_minilm(folder: Path) -> None:
     renames |= {r"attention.self.(.)\w+": r"self_attn.\1_proj", "attention.output.dense": "self_attn.out_proj"}
     renames |= {"attention.output.LayerNorm": "norm1", "output.LayerNorm": "norm2"}
     renames |= {"intermediate.dense": "linear1", "output.dense": "linear2"}
-    assign(network := Encoder(), weights, renames)
+    assign(network := transformers.Encoder(), weights, renames)
     save(network, folder, _IDS)
 
 
@@ -88,7 +84,6 @@ if __name__ == "__main__":
     name, target = sys.argv[1], Path(sys.argv[2])
     if name.startswith("hub_"):
         {"hub_resnet50": hub_resnet50, "hub_minilm": hub_minilm}[name](target)
-    elif name == "encoder":
-        save(Encoder(), target, _IDS)
     else:
-        export_classifier(getattr(paddle.vision.models, name)(), target)
+        make, spec = _NETWORKS.get(name) or (getattr(convolutional, name, None), IMAGE)
+        export_untrained((make or getattr(paddle.vision.models, name))(), target, spec)

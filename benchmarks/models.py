@@ -75,6 +75,19 @@ OTHERS = [
     _case("DenseNet-121", "densenet121", (1, 3, 224, 224)),
     _case("ResNeXt-50", "resnext50_32x4d", (1, 3, 224, 224)),
 ]
+FULL_SIZE = [
+    _case("PP-LCNet", "pplcnet", (1, 3, 224, 224)),
+    _case("EfficientNet-B0", "efficientnet_b0", (1, 3, 224, 224)),
+    _case("GhostNet", "ghostnet", (1, 3, 224, 224)),
+    _case("ResNet-34-vd", "resnet34_vd", (8, 3, 224, 224)),
+    _case("ConvNeXt-T", "convnext_tiny", (1, 3, 224, 224)),
+    _case("YOLOv5-s", "yolov5_small", (1, 3, 640, 640)),
+    _case("DeiT-S", "deit_small", (1, 3, 224, 224)),
+    _case("Swin-T", "swin_tiny", (1, 3, 224, 224)),
+    _case("SegFormer-B0", "segformer_b0", (1, 3, 512, 512)),
+    _case("ERNIE-medium", "ernie_medium", (8, 64), (8, 23)),
+    _case("Speaker TDNN", "speaker_tdnn", (1, 80, 300), (1, 80, 517)),
+]
 # Never profiled. Once a rewrite is made for one of these, move it to OTHERS.
 UNSEEN = [
     _case("GoogLeNet", "googlenet", (1, 3, 224, 224)),
