@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from converters.converted import ALIGNMENT, SMALL_BYTES, ConvertedModel, aligned_buffer
+from converters.converted import ALIGNMENT, ConvertedModel, aligned_buffer, can_share_weights
 from converters.report import ConversionReport
 
 DEFAULT_LIMIT_MB = 4096
@@ -69,25 +69,24 @@ def load(key: str) -> ConvertedModel | None:
         with path.open("rb") as file:
             if hasattr(os, "getuid") and os.fstat(file.fileno()).st_uid != os.getuid():
                 return None
-            line = file.readline()
-            data = _contents(file)
+            header = json.loads(line := file.readline())
+            data = _read(file) if can_share_weights(header["copied"]) else _mapped(file)
         if zlib.crc32(data[:-_CHECKSUM_BYTES]).to_bytes(_CHECKSUM_BYTES) != data[-_CHECKSUM_BYTES:]:
             return None
-        header = json.loads(line)
-    except (OSError, ValueError):
+    except (OSError, ValueError, KeyError, TypeError):
         return None
     with contextlib.suppress(OSError):
         os.utime(path)
     split = len(line) + header["weights"]
     graph, weights = data[split:-_CHECKSUM_BYTES], data[len(line) : split]
-    model = ConvertedModel(ConversionReport.from_dict(header["report"]), graph, weights)
+    model = ConvertedModel(ConversionReport.from_dict(header["report"]), graph, weights, header["copied"])
     return model if header["key"] == key else None
 
 
 def store(key: str, model: ConvertedModel, source: str) -> None:
     import tempfile
 
-    header = {"key": key, "source": source, "weights": len(model.weights)}
+    header = {"key": key, "source": source, "weights": len(model.weights), "copied": model.copied_bytes}
     line = json.dumps(header | {"report": model.report.to_dict()}).encode()
     parts = [line + b" " * (-(len(line) + 1) % ALIGNMENT) + b"\n", model.weights, model.graph]
     room = size_limit() - sum(map(len, parts)) - _CHECKSUM_BYTES
@@ -146,14 +145,15 @@ def clear() -> int:
     return sum(status.st_size for _, status in files)
 
 
-def _contents(file: io.BufferedReader) -> memoryview:
-    """Small weights are used where they lie, so they must be out of reach of whatever happens to the file."""
-    size = os.fstat(file.fileno()).st_size
-    if size > SMALL_BYTES:
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+def _read(file: io.BufferedReader) -> memoryview:
+    """Weights that are used where they lie must be out of reach of whatever happens to the file."""
     file.seek(0)
-    data = aligned_buffer(size)
+    data = aligned_buffer(os.fstat(file.fileno()).st_size)
     return data[: file.readinto(data)]
+
+
+def _mapped(file: io.BufferedReader) -> memoryview:
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
 def _evict(folder: Path, room: int) -> None:

@@ -19,7 +19,7 @@ SIGNATURE_KEY = "paddle_ort.signature"
 SIGNATURE_FORMAT = 1
 ROWS_KEY = "paddle_ort.keeps_rows_apart"  # "true" if each row of every output depends only on that row of the inputs.
 ALIGNMENT = 64  # Of each tensor in `weights`.
-SMALL_BYTES = 24 * 2**20
+_SMALL_BYTES = 24 * 2**20
 WEIGHTS_FILE = "weights.bin"  # What the graph calls `weights`.
 
 
@@ -27,16 +27,22 @@ def is_marked_rows_apart(metadata: Mapping[str, str]) -> bool:
     return metadata.get(ROWS_KEY) == "true"
 
 
+def can_share_weights(copied_bytes: int) -> bool:
+    """Whether sessions should read the weights where they lie, so that one more session costs little."""
+    return copied_bytes <= _SMALL_BYTES
+
+
 @dataclass
 class ConvertedModel:
     report: ConversionReport
     graph: Buffer = b""  # Empty unless the report is truthy.
     weights: Buffer = b""  # The large tensors, as ONNX external data: a protobuf cannot pass 2 GB.
+    copied_bytes: int = 0  # Of those, what each session rearranges into a copy of its own.
     source_digest: str = ""
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         weights = pickle.PickleBuffer(self.weights) if protocol >= 5 else bytes(self.weights)  # The first is no copy.
-        return ConvertedModel, (self.report, bytes(self.graph), weights, self.source_digest)
+        return ConvertedModel, (self.report, bytes(self.graph), weights, self.copied_bytes, self.source_digest)
 
 
 def aligned_buffer(size: int) -> memoryview:

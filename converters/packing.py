@@ -11,14 +11,15 @@ import onnx
 import onnx_ir as ir
 
 from converters.converted import ALIGNMENT, WEIGHTS_FILE, Buffer, ConvertedModel, aligned_buffer
-from converters.nodes import onnx_dtype
+from converters.nodes import NCHWC, onnx_dtype
+from converters.report import ConversionReport
 
 _INLINE_BYTES = 1024  # ONNX Runtime reads shapes and the like from the graph itself.
 _MAX_PROTOBUF_BYTES = 2**31 - 2**20
 
 
-def pack(model: ir.Model) -> tuple[bytes, memoryview]:
-    """The graph and its weights. The model's large initializers are left pointing at the weights."""
+def pack(model: ir.Model, report: ConversionReport) -> ConvertedModel:
+    """The model's large initializers are left pointing at the weights."""
     tensors = {
         value: value.const_value.numpy() for value in model.graph.initializers.values() if value.const_value is not None
     }
@@ -35,7 +36,12 @@ def pack(model: ir.Model) -> tuple[bytes, memoryview]:
             shape=ir.Shape(array.shape),
             name=value.name or "",
         )
-    return ir.to_proto(model).SerializeToString(), weights
+    copied = sum(array.nbytes for value, array in large.items() if any(map(_rearranges, value.consumers())))
+    return ConvertedModel(report, ir.to_proto(model).SerializeToString(), weights, copied)
+
+
+def _rearranges(node: ir.Node) -> bool:
+    return node.domain != NCHWC and node.op_type != "Gather"
 
 
 def unpack(graph: Buffer, weights: Buffer) -> ir.Model:

@@ -145,7 +145,7 @@ class _Conversion:
             half.with_half_edges(graph)
         model = graphs.finish(graph)
         model.metadata_props.update(_metadata(self._program, graph) | rows)
-        return ConvertedModel(ConversionReport(rewrites=counts), *pack(model))
+        return pack(model, ConversionReport(rewrites=counts))
 
 
 def _check_sample(sample: Feeds, model: PaddleModel) -> None:

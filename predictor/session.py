@@ -16,7 +16,7 @@ import numpy as np
 import onnxruntime as ort
 
 from converters import runtime
-from converters.converted import SMALL_BYTES, ConvertedModel, is_marked_rows_apart
+from converters.converted import ConvertedModel, can_share_weights, is_marked_rows_apart
 from converters.report import ConversionReport
 from predictor.binding import Device, DeviceArray, on_host, run_bound
 from predictor.cancellation import Cancellation
@@ -73,9 +73,8 @@ def _open_lane(model: ConvertedModel, settings: Settings, own_arena: bool) -> or
 
 
 def _splitter_for(model: Model, settings: Settings, session: ort.InferenceSession) -> BatchSplitter | None:
-    """Only for small models: large layers share out well, and a second session would copy their weights."""
     threads = settings.intra_op_threads
-    if not isinstance(model, ConvertedModel) or len(model.weights) > SMALL_BYTES:
+    if not isinstance(model, ConvertedModel) or not can_share_weights(model.copied_bytes):
         return None
     if (
         settings.target != "cpu"
@@ -84,7 +83,7 @@ def _splitter_for(model: Model, settings: Settings, session: ort.InferenceSessio
     ):
         return None
     lanes = Lanes(functools.partial(_open_lane, model, settings), available_cores(), session if threads == 1 else None)
-    return BatchSplitter(lanes.run if threads == 1 else session._sess.run, lanes.run, threads)
+    return BatchSplitter(lanes.run if threads == 1 else session._sess.run, lanes.run, threads, len(model.weights))
 
 
 class OrtEngine:

@@ -1,12 +1,13 @@
 """Runs the parts of a batch side by side, one thread each, and large images one after another.
 
-A small network's operators take microseconds, so threads that share every one of them mostly wait for each other.
+Threads that share every operator wait for each other, and keep reading what another core has just written.
 """
 
 from __future__ import annotations
 
 import contextlib
 import itertools
+import math
 import queue
 import threading
 import time
@@ -18,7 +19,8 @@ import numpy as np
 
 from predictor.cancellation import report_to
 
-_MIN_INPUT_BYTES = 2**18  # Less is done before another thread has woken.
+_MIN_SECONDS = 2.5e-4  # A shorter run is done before another thread has woken.
+_WEIGHT_BYTES_PER_SECOND = 1.5e10  # Of running. Each part reads all the weights, which must not be most of its work.
 _PIECE_BYTES = 2**20  # Of images. The feature maps of much more than this do not stay in the processor's cache.
 _JOINED_BYTES_PER_SECOND = 4e8  # Of running. Copying that much takes a few percent of the time.
 _RUNS_BEFORE = 2  # A short-lived process should not pay for more sessions.
@@ -29,9 +31,11 @@ Run = Callable[..., list[Any]]
 class BatchSplitter:
     """For a model that keeps rows apart. `whole` runs it on all the threads, and `single` on one."""
 
-    def __init__(self, whole: Run, single: Run, threads: int) -> None:
+    def __init__(self, whole: Run, single: Run, threads: int, weight_bytes: int) -> None:
         self._whole, self._single, self._threads = whole, single, threads
         self._helpers: list[threading.Thread] = []
+        self._min_seconds = max(_MIN_SECONDS, weight_bytes / _WEIGHT_BYTES_PER_SECOND)
+        self._min_input_bytes = math.inf  # Of batches that have been seen to take that long.
         self._suitable_runs = 0
         self._busy = threading.Lock()
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -39,19 +43,27 @@ class BatchSplitter:
 
     def run(self, names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
         rows, size = _rows_and_bytes(feeds)
-        if rows < 2 or size < _MIN_INPUT_BYTES:
+        if rows < 2 or not size:
             return self._whole(names, feeds, options)
-        if self._suitable_runs >= _RUNS_BEFORE:
+        start = time.perf_counter()
+        if size >= self._min_input_bytes:
             with contextlib.suppress(Exception):  # The whole batch then gives its own answer, or its own error.
                 step = max(1, _PIECE_BYTES * rows // size) if any(x.ndim > 3 for x in feeds.values()) else rows
                 parts = self._in_parts(names, feeds, options, rows, step)
+                if time.perf_counter() - start < self._min_seconds / 3:  # The slow runs were a passing delay.
+                    self._min_input_bytes, self._suitable_runs = math.inf, 0
                 return parts[0] if len(parts) == 1 else [np.concatenate(pieces) for pieces in zip(*parts)]
-        start = time.perf_counter()
         outputs = self._whole(names, feeds, options)
-        # Joining the parts' results is a copy, which must be small beside the run.
-        affordable = max(size / 2, (time.perf_counter() - start) * _JOINED_BYTES_PER_SECOND)
-        self._suitable_runs += sum(x.nbytes for x in outputs) <= affordable
+        if (seconds := time.perf_counter() - start) >= self._min_seconds:
+            self._note_slow_run(size, seconds, sum(x.nbytes for x in outputs))
         return outputs
+
+    def _note_slow_run(self, input_bytes: int, seconds: float, output_bytes: int) -> None:
+        # Joining the parts' results is a copy, which must be small beside the run.
+        if output_bytes <= max(input_bytes / 2, seconds * _JOINED_BYTES_PER_SECOND):
+            self._suitable_runs += 1
+            if self._suitable_runs >= _RUNS_BEFORE:
+                self._min_input_bytes = min(self._min_input_bytes, input_bytes)
 
     def _in_parts(self, names: list[str], feeds: dict[str, Any], options: Any, rows: int, step: int) -> list[list[Any]]:
         """The results of each piece of `step` rows or fewer."""

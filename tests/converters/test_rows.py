@@ -7,7 +7,7 @@ import pytest
 
 from converters import graphs
 from converters.rows import keeps_rows_apart
-from tests.models import load, onnx_model
+from tests.models import onnx_model
 from tests.oracle import assert_same, export, floats, plain_graph, session_for, weight
 
 X = floats(3, 4, 6)
@@ -52,20 +52,3 @@ def test_dynamic_quantisation_mixes_rows_through_its_scale():
     text = "(float[n, 4] x) => (float[n, 4] y) { q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z) }"
     model = onnx.shape_inference.infer_shapes(onnx.load_from_string(onnx_model(text)))
     assert not keeps_rows_apart(ir.from_proto(model).graph)
-
-
-@pytest.mark.parametrize(
-    ("threads", "shape", "pieces"),
-    [(2, (4, 3, 80, 80), 2), (2, (6, 3, 200, 200), 4), (2, (3, 3, 300, 300), 3), (1, (5, 3, 200, 200), 3)],
-)
-def test_a_batch_run_in_pieces_gives_the_same_answer(convnet, threads, shape, pieces, monkeypatch):
-    model, images = load(convnet, ("set_intra_op_num_threads", threads)), floats(*shape)
-    if model.engine._settings.intra_op_threads < threads:
-        pytest.skip("needs two cores")
-    whole, _ = model.run([images]), model.run([images])
-    joined, join = [], np.concatenate
-    monkeypatch.setattr(np, "concatenate", lambda parts: joined.append(len(parts)) or join(parts))
-    results = model.run([images])
-    monkeypatch.undo()
-    assert set(joined) == {pieces}
-    assert_same(results, whole)

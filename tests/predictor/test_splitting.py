@@ -1,0 +1,82 @@
+"""A batch runs in parts only where that pays, and the answer is the same."""
+
+import itertools
+from types import SimpleNamespace
+
+import numpy as np
+import paddle
+import pytest
+
+from converters.rewrites.blocked.machine import block_size
+from predictor import splitting
+from tests.models import load
+from tests.oracle import assert_same, export, floats, weight
+
+
+@pytest.fixture
+def slow_runs(monkeypatch):
+    monkeypatch.setattr(splitting, "time", SimpleNamespace(perf_counter=itertools.count().__next__))
+
+
+def pieces_of_a_run(model, feeds, monkeypatch):
+    whole, _ = model.run(feeds), model.run(feeds)
+    joined, join = [1], np.concatenate
+    with monkeypatch.context() as patch:
+        patch.setattr(np, "concatenate", lambda parts: joined.append(len(parts)) or join(parts))
+        results = model.run(feeds)
+    assert_same(results, whole)
+    return joined[-1]
+
+
+def on_threads(folder, threads):
+    model = load(folder, ("set_intra_op_num_threads", threads))
+    if model.engine._settings.intra_op_threads < threads:
+        pytest.skip("needs two cores")
+    return model
+
+
+@pytest.mark.parametrize(
+    ("threads", "shape", "pieces"),
+    [(2, (4, 3, 80, 80), 2), (2, (6, 3, 200, 200), 4), (2, (3, 3, 300, 300), 3), (1, (5, 3, 200, 200), 3)],
+)
+def test_a_batch_run_in_pieces_gives_the_same_answer(convnet, threads, shape, pieces, slow_runs, monkeypatch):
+    assert pieces_of_a_run(on_threads(convnet, threads), [floats(*shape)], monkeypatch) == pieces
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+def test_large_weights_get_more_sessions_only_if_those_share_them(is_copied, tmp_path, slow_runs, monkeypatch):
+    if not block_size():
+        pytest.skip("this processor has no blocked kernels")
+
+    def network(x):
+        matrix = weight(floats(2600, 2600) / 50)
+        return paddle.tanh(x @ matrix) @ matrix if is_copied else x @ matrix  # A shared weight stays in a MatMul.
+
+    model = on_threads(export(tmp_path, network, floats(2, 2600)), 2)
+    assert pieces_of_a_run(model, [floats(4, 2600)], monkeypatch) == (1 if is_copied else 2)
+
+
+@pytest.mark.parametrize(
+    ("weight_bytes", "runs", "parts"),
+    [
+        (0, [(4, 1e-2)] * 3, [1, 1, 2]),
+        (0, [(4, 1e-2), (4, 1e-5), (4, 1e-5)], [1, 1, 1]),
+        (10**9, [(4, 1e-2)] * 3, [1, 1, 1]),
+        (0, [(4, 1e-2), (4, 1e-2), (2, 1e-5), (8, 1e-2)], [1, 1, 1, 2]),
+        (0, [(4, 1e-2), (4, 1e-2), (4, 1e-6), (4, 1e-6)], [1, 1, 2, 1]),
+    ],
+    ids=["slow", "slow_only_at_first", "mostly_reading_weights", "by_size", "a_passing_delay"],
+)
+def test_when_a_batch_is_split(weight_bytes, runs, parts, monkeypatch):
+    calls, counts = [], []
+
+    def run(names, feeds, options):
+        calls.append(names)
+        return [feeds["x"] + 1]
+
+    splitter = splitting.BatchSplitter(run, run, 2, weight_bytes)
+    for rows, seconds in runs:
+        monkeypatch.setattr(splitting, "time", SimpleNamespace(perf_counter=iter([0, seconds]).__next__))
+        np.testing.assert_array_equal(splitter.run(["y"], {"x": np.arange(rows)}, None)[0], np.arange(rows) + 1)
+        counts.append(len(calls) - sum(counts))
+    assert counts == parts
