@@ -9,8 +9,20 @@ import onnx_ir as ir
 
 from converters import graphs
 from converters.options import Target
-from converters.rewrites import activations, affine, attention, cuda, linear, selection, shapes, upsampling
+from converters.rewrites import (
+    activations,
+    affine,
+    attention,
+    branches,
+    cuda,
+    linear,
+    one_dimensional,
+    selection,
+    shapes,
+    upsampling,
+)
 from converters.rewrites.blocked import tokens
+from converters.rewrites.blocked.large_maps import pointwise_by_rows
 from converters.rewrites.blocked.layout import BlockedLayout
 from converters.rewrites.blocked.machine import block_size
 from converters.rewrites.blocked.winograd import use_winograd
@@ -26,18 +38,22 @@ def stages(target: Target) -> list[Stage]:
     blocked = target == "cpu" and block_size()
     return [
         activations.RULES,  # First: folding would take their constants apart.
-        affine.RULES,  # A scale between two convolutions is free in the first, and not always in the second.
+        one_dimensional.RULES,
+        # A scale between two convolutions is free in the first, and not always in the second.
+        [*affine.RULES, branches.merge_parallel_convs],
         [affine.fold_into_next_conv, *(upsampling.RULES if target != "gpu" else [])],
-        [zero_denormal_weights],  # After folding, which makes new ones.
         [cuda.pointwise_conv_as_matmul] if target == "gpu" else [],
         shapes.RULES,
-        [selection.pick_token_early],
+        [selection.pick_token_early, *([upsampling.resize_classes_last] if target == "cpu" else [])],
         # These use ONNX Runtime's own operators, or hide a pattern that other runtimes look for.
         [attention.project_heads_by_convolution] if blocked else [],
         [attention.fuse_attention, shapes.merge_transposes] if target != "portable" else [],
         *(_TOKENS if blocked else []),
         [linear.linear_as_gemm, activations.softmax_over_planes] if target == "cpu" else [],
         *(_BLOCKED if blocked else []),
+        [shapes.widen_scalar] if target == "cpu" else [],
+        Pass("share_sizes", shapes.share_sizes),
+        [zero_denormal_weights],  # After everything that multiplies weights, which makes new ones.
         Pass("share_equal_weights", share_equal_weights),
     ]
 
@@ -46,10 +62,12 @@ _TOKENS: list[Stage] = [
     [tokens.tokens_as_feature_map],
     Pass("tokens_as_pixels", lambda graph: apply_in_order(graph, tokens.TokensAsPixels())),
     [affine.fold_into_previous_conv],  # The linear layers' biases.
+    [affine.fold_into_next_conv],  # The layer norms' scales.
 ]
 _BLOCKED: list[Stage] = [
     Pass("keep_blocked", lambda graph: apply_in_order(graph, BlockedLayout())),
     Pass("winograd", use_winograd),
+    Pass("pointwise_by_rows", lambda graph: apply_in_order(graph, pointwise_by_rows)),
 ]
 
 

@@ -113,4 +113,11 @@ def softmax_over_planes(g: Builder, node: Node) -> Var | None:
     return powers * g.Reciprocal(total).reshape(x.sizes(0, axis), 1, x.sizes(axis + 1))
 
 
-RULES = [recognize_hard_swish, recognize_gelu, merge_residual_gate]
+@rule("Pow")
+def square_as_product(g: Builder, node: Node) -> Var | None:
+    exponent = node.const(1)
+    is_square = exponent is not None and exponent.size == 1 and exponent.item() == 2
+    return node[0] * node[0] if is_square and is_float32(node.out) and node[0].rank == node.out.rank else None
+
+
+RULES = [recognize_hard_swish, recognize_gelu, merge_residual_gate, square_as_product]

@@ -124,14 +124,16 @@ def project_heads_by_convolution(g: Builder, node: Node) -> Var | None:
     found = _attention_at(node)
     if not found or (found.is_self_attention and len(found.q.weight) < MIN_FEATURES):
         return None
-    images: dict[object, Var] = {}
+    entered: dict[object, tuple[Var, Var]] = {}
 
     def project(part: _Heads, scale: float = 1.0) -> Var:
-        if (key := (part.x.value, *part.rows)) not in images:
-            images[key] = part.as_split(g).unsqueeze(1).transpose(0, 3, 1, 2)
+        if (key := (part.x.value, *part.rows)) not in entered:
+            x = part.as_split(g)
+            entered[key] = x, g.Reshape(x, [0, 0, 1, len(part.weight)]).transpose(0, 3, 1, 2)
+        x, image = entered[key]
         weight, bias = (np.float32(scale) * values for values in (part.weight, part.bias))
-        planes = g.Conv(images[key], weight.T[:, :, None, None], bias)
-        return g.Reshape(planes, [0, part.heads, len(bias) // part.heads, 0])
+        planes = g.Conv(image, weight.T[:, :, None, None], bias)
+        return planes.reshape(x.sizes(0, 1), part.heads, len(bias) // part.heads, x.sizes(1, 2))
 
     q, k, v = project(found.q, found.scale), project(found.k), project(found.v)
 

@@ -156,6 +156,7 @@ def try_rule(replace: Replace, raw: ir.Node) -> bool:
     for old, new in zip(raw.outputs, replacement if isinstance(replacement, list) else [replacement], strict=True):
         if new.value.producer() in g.nodes and old.shape is not None:
             new.value.type = old.type
+            new.value.meta.update(old.meta)
             new.hint([size if isinstance(size, int) else None for size in old.shape])
         old.replace_all_uses_with(new.value)
     _remove_dead([raw, *g.nodes])

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
+import onnx_ir as ir
 
+from converters import graphs, nodes
 from converters.builder import Builder, Var
-from converters.rewrites.engine import Node, maker, rule
-from converters.rewrites.sizes import Sizes
+from converters.rewrites.engine import Node, is_float32, maker, rule, same
+from converters.rewrites.sizes import ARRANGING, BROADCASTING, Sizes
 
 
 @rule("Reshape")
@@ -44,6 +46,38 @@ def channel_shuffle_as_gather(g: Builder, node: Node) -> Var | None:
         if sum(sizes.of(reshaped, axis) == sizes.of(x, axis) for axis in (0, -2, -1)) < 2:
             return None
     return g.Gather(x, np.arange(groups * members).reshape(groups, members).T.ravel(), axis=1)
+
+
+@rule(*BROADCASTING)
+def widen_scalar(g: Builder, node: Node) -> Var | None:
+    """Beside a 0-D operand ONNX Runtime pays a call for each row, which is each element if the last size is 1."""
+    if not is_float32(node.out) or node.out.rank < 2 or node.out.shape[-1] != 1:
+        return None
+    operands = [x if x.const is None or x.rank else x.reshape([1] * node.out.rank) for x in (node[0], node[1])]
+    return None if all(map(same, operands, node.inputs)) else node.on(*operands)
+
+
+def share_sizes(graph: ir.Graph) -> int:
+    """Works out each size, and each list of sizes, once. Returns the repeats dropped."""
+    sizes, g = Sizes(), Builder()
+
+    def visit(graph: ir.Graph, known: dict[object, ir.Value]) -> int:
+        count = 0
+        for raw in graph:
+            count += sum(visit(inner, dict(known)) for inner in graphs.subgraphs(raw))
+            value = raw.outputs[0]
+            if raw.op_type not in ARRANGING or value.shape is None or not (held := sizes.held_in(Var(g, value))):
+                continue
+            if (first := known.setdefault((value.dtype, len(value.shape), *held), value)) is not value:
+                value.replace_all_uses_with(first)
+                count += 1
+        return count
+
+    count = visit(graph, {})
+    for scratch in g.nodes:
+        nodes.detach(scratch)
+    graphs.prune(graph)
+    return count
 
 
 RULES = [channel_shuffle_as_gather, merge_transposes, constant_reshape_target]

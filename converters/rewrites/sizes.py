@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable
 
 import numpy as np
+import onnx_ir as ir
 
 from converters.builder import Var
 from converters.rewrites.engine import Node, maker
@@ -15,8 +16,10 @@ SHAPE_KEEPING = (
     "Cast", "Softmax", "LayerNormalization", "BatchNormalization",
 )  # fmt: skip
 BROADCASTING = ("Add", "Sub", "Mul", "Div")
+ARRANGING = ("Shape", "Concat", "Slice", "Gather", "Cast", "Squeeze", "Unsqueeze", "Reshape")
 _BATCH_KEEPING = ("Conv", "ConvTranspose", "MaxPool", "AveragePool", "GlobalAveragePool")
 _MAX_DEPTH = 200
+_MAX_MEMBERS = 8
 
 Size = Hashable  # An int, or a token that equals only the tokens of sizes that must be equal.
 
@@ -33,6 +36,8 @@ class Sizes:
         key = x.value, axis % x.rank
         if (size := x.shape[axis]) is not None:
             return size
+        if key[1] != 1 and (extent := x.value.meta.get("extent")):  # The blocked layout has its own record.
+            return extent[max(0, key[1] - 1)]
         if key not in self._known:
             self._depth += 1
             found = self._inherited(x, key[1]) if self._depth < _MAX_DEPTH else None
@@ -44,7 +49,7 @@ class Sizes:
         """The elements of a 0-D or 1-D integer tensor, if it is only sizes and numbers put together."""
         if x.const is not None:
             return np.ravel(x.const).tolist() if x.dtype.kind == "i" else None
-        node = maker(x, "Shape", "Concat", "Slice", "Gather", "Cast", "Squeeze", "Unsqueeze", "Reshape", shared=True)
+        node = maker(x, *ARRANGING, shared=True)
         if node is None or x.rank > 1 or x.dtype.kind != "i" or x.dtype.itemsize < 4:
             return [x.value] if x.shape in ((), (1,)) else None
         if node.op_type == "Shape":
@@ -70,6 +75,8 @@ class Sizes:
             return self.of(node[0], node.attrs["perm"][axis])
         if node.op_type == "MatMul" and node[1].rank == 2 and axis < x.rank - 1:
             return self.of(node[0], axis)
+        if node.op_type == "MatMul" and node[0].rank == node[1].rank > 2:
+            return self._broadcast(node, axis - x.rank) if axis < x.rank - 2 else self.of(node[axis - x.rank + 2], axis)
         if (
             node.op_type in ("Concat", "Gather")
             and node[0].rank == x.rank
@@ -77,10 +84,17 @@ class Sizes:
         ):
             return self.of(node[0], axis)
         if node.op_type in BROADCASTING:
-            sizes = {self.of(node[k], axis - x.rank) for k in (0, 1) if x.rank - axis <= node[k].rank} - {1}
-            return sizes.pop() if len(sizes) == 1 else None
+            return self._broadcast(node, axis - x.rank)
         if node.op_type == "Reshape" and (target := self.held_in(node[1])):
             if target[axis] == 0 and not node.attrs.get("allowzero"):
                 return self.of(node[0], axis)
-            return target[axis] if isinstance(target[axis], tuple) else None
+            return None if isinstance(target[axis], int | ir.Value) else target[axis]  # Either may be -1.
         return None
+
+    def _broadcast(self, node: Node, axis: int) -> Size | None:
+        """A set stands for what its members broadcast to."""
+        sizes = (self.of(node[k], axis) for k in (0, 1) if -axis <= node[k].rank)
+        members = frozenset().union(*(size if isinstance(size, frozenset) else {size} for size in sizes)) - {1}
+        if len(members) == 1:
+            return next(iter(members))
+        return members if 1 < len(members) <= _MAX_MEMBERS else None

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.nodes import NCHWC
 from converters.rewrites.blocked.geometry import Extent
-from converters.rewrites.blocked.machine import NCHWC, block_size
+from converters.rewrites.blocked.machine import block_size
 from converters.rewrites.blocked.tensor import Blocked, dense, round_up
 
 
@@ -45,7 +46,7 @@ def grouped(
     outputs, inputs = kernel.shape[:2]
     groups = len(x.positions) // inputs
     joined = block_size() // math.gcd(block_size(), inputs, outputs // groups)
-    if groups % joined or not x.is_dense or x.width != len(x.positions):
+    if groups % joined or not x.is_dense or x.has_filler:
         return None
     parts = kernel.reshape(groups // joined, joined, outputs // groups, inputs, -1)
     wide = np.einsum("gjoik,jl->gjolik", parts, np.eye(joined, dtype=np.float32))

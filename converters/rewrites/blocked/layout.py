@@ -9,13 +9,15 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.builder import Builder, Var
+from converters.nodes import NCHWC
 from converters.rewrites.affine import AFFINE_OPS, Affine, as_affine, weights_of
-from converters.rewrites.blocked import convolution, pyramid, spatial
+from converters.rewrites.blocked import convolution, planes, pointwise, pyramid, spatial
 from converters.rewrites.blocked.geometry import Extent, Size, after_window, extent_of
-from converters.rewrites.blocked.machine import NCHWC, block_size, fuses
+from converters.rewrites.blocked.machine import block_size, fuses
 from converters.rewrites.blocked.tensor import (
     CHANNELS_LAST,
     Blocked,
+    EveryLane,
     Gated,
     Pointwise,
     Total,
@@ -23,7 +25,7 @@ from converters.rewrites.blocked.tensor import (
     join,
     to_blocked,
 )
-from converters.rewrites.engine import Node, is_float32, is_live, maker
+from converters.rewrites.engine import Node, is_float32, is_live, maker, users
 
 # Each maps finite filler to finite filler. The values are the parameters that a convolution fuses them with.
 ACTIVATIONS: dict[str, Callable[[Node], list[float]] | None] = {
@@ -38,7 +40,9 @@ ACTIVATIONS: dict[str, Callable[[Node], list[float]] | None] = {
 }
 _SPATIAL = {
     **dict.fromkeys(("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool"), spatial.pool),
-    **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax"), spatial.reduce_channels),
+    **dict.fromkeys(("ReduceSum", "ReduceMean", "ReduceMax"), planes.reduce_channels),
+    "Sqrt": planes.square_root,
+    "Reshape": spatial.reshape,
     "Resize": spatial.resize,
     "DepthToSpace": spatial.depth_to_space,
 }
@@ -63,6 +67,11 @@ class BlockedLayout:
     def __call__(self, g: Builder, node: Node) -> Var | list[Var] | None:
         if node.op_type == "Shape":
             return self._shape(g, node)
+        if node.op_type == "Size" and (x := self._twin(node[0])):
+            return g.Size(x.var(g)) / x.width * len(x.positions)
+        if node.op_type == "ReduceMean" and (x := self._twin(node[0])) and (mean := spatial.mean(g, node, x)):
+            self._twins[(result := mean.plain(g)).value] = mean
+            return result if node.out.rank == 4 else result.squeeze(2, 3)
         if node.op_type == "Transpose" and tuple(node.attrs["perm"]) == CHANNELS_LAST and (x := self._twin(node[0])):
             return x.channels_last(g)
         handler = self._handlers.get(node.op_type)
@@ -91,7 +100,7 @@ class BlockedLayout:
         if not (x := self._twin(node[0])) or x.value is node[0].value:
             return None
         axes = range(4)[node.attrs.get("start") : node.attrs.get("end")]
-        if 1 not in axes or len(x.positions) == x.width:
+        if 1 not in axes or not x.has_filler:
             return node.on(x.var(g))
         return g.ints(x.var(g).sizes(axes.start, 1), len(x.positions), x.var(g).sizes(2, axes.stop))
 
@@ -112,9 +121,11 @@ class BlockedLayout:
             return result and self._opened(result)
         steps = {*attrs.get("strides", [1]), *attrs.get("dilations", [1])}
         form = (*window, *steps, *set(attrs.get("pads", [0]))) if attrs.get("auto_pad", "NOTSET") == "NOTSET" else ()
+        if form == (1, 1, 1, 0):
+            is_sole_reader = len(users(node[0])) == 1
+            return self._opened(pointwise.cheapest(g, Pointwise(x, kernel, bias), is_sole_reader, self._open))
         result = pyramid.by_parts(g, x, kernel, bias, extent) if form == (3, 3, 1, 1) else None
-        result = result or convolution.full(g, x, kernel, bias, extent, **attrs)
-        return self._opened(replace(result, origin=Pointwise(x, kernel, bias)) if form == (1, 1, 1, 0) else result)
+        return self._opened(result or convolution.full(g, x, kernel, bias, extent, **attrs))
 
     def _opened(self, x: Blocked) -> Blocked:
         self._open.add(x.value)
@@ -132,17 +143,24 @@ class BlockedLayout:
     def _arithmetic(self, g: Builder, node: Node) -> Blocked | None:
         if affine := as_affine(node):
             return self._affine(g, node, affine)
-        if node.op_type in ("BatchNormalization", "Div"):  # Filler may be zero.
+        if node.op_type == "BatchNormalization":
             return None
         left, right = self._twin(node[0]), self._twin(node[1])
+        if node.op_type == "Div" and not (
+            left and not left.has_filler and right and isinstance(right.origin, EveryLane)
+        ):
+            return None  # Filler may be zero.
         if (left is None) != (right is None) and (gate := self._plain_gate(g, node[1 if left else 0], left or right)):
             left, right = left or gate, right or gate
         if not left or not right:
             return None
         if (len(left.positions) == 1) != (len(right.positions) == 1):
-            views = [spatial.in_every_lane(g, x) if len(x.positions) == 1 else x.by_blocks(g) for x in (left, right)]
+            views = [planes.in_every_lane(g, x) if len(x.positions) == 1 else x.by_blocks(g) for x in (left, right)]
             wide = right if len(left.positions) == 1 else left
             return wide.from_blocks(node.on(*views), _broadcast_extent(node, left, right))
+        if not left.lies_like(right):
+            left = self._arranged_like(g, left, right)
+            right = self._arranged_like(g, right, left)
         if not left.lies_like(right):
             return None
         if left.extent == right.extent:
@@ -155,23 +173,34 @@ class BlockedLayout:
         is_total = node.op_type == "Add" and 1 not in (*left.extent[1:], *right.extent[1:])
         return replace(result, origin=Total([left, right])) if is_total and _same_batch(left, right) else result
 
+    def _arranged_like(self, g: Builder, x: Blocked, other: Blocked) -> Blocked:
+        """A 1x1 convolution can put its results in any positions."""
+        source = x.origin
+        if x.lies_like(other) or x.value not in self._open or not isinstance(source, Pointwise):
+            return x
+        result = convolution.full(g, source.x, other.spread(source.kernel), other.spread(source.bias), x.extent)
+        return self._opened(replace(result, positions=other.positions))
+
     def _gated(self, g: Builder, node: Node, x: Blocked, gate: Blocked) -> Blocked:
         """Squeeze-and-excite's product."""
 
+        extent = x.extent if _same_batch(x, gate) else (extent_of(node.out)[0], *x.extent[1:])
+
         def broadcast() -> list[Var]:
             # Repeated along a row, since ONNX Runtime's broadcasting pays a call for every contiguous run.
-            return [x.by_blocks(g) * gate.by_blocks(g).expand(x.var(g).sizes(3), 1)]
+            product = x.by_blocks(g) * gate.by_blocks(g).expand(x.var(g).sizes(3), 1)
+            return [x.from_blocks(product, extent).var(g)]
 
         def as_kernel() -> list[Var]:
             result = g.Conv(x.var(g), gate.var(g).reshape(x.width, 1, 1, 1), group=x.width, domain=NCHWC)
             return [x.holding(result).var(g)]
 
         if not _same_batch(x, gate):
-            return x.from_blocks(broadcast()[0], (extent_of(node.out)[0], *x.extent[1:]))
+            return x.holding(broadcast()[0], extent=extent)
         if x.extent[0] not in self._is_single:
             self._is_single[x.extent[0]] = g.Equal(x.var(g).size(0), 1).value
         (product,) = g.cond(Var(g, self._is_single[x.extent[0]]), as_kernel, broadcast)
-        return x.holding(g.Reshape(product, x.var(g).sizes(), allowzero=1), origin=Gated(x, gate))
+        return x.holding(product, origin=Gated(x, gate))
 
     def _plain_gate(self, g: Builder, gate: Var, x: Blocked | None) -> Blocked | None:
         """A plain [N, C, 1, 1] tensor, arranged like `x`."""
@@ -180,7 +209,10 @@ class BlockedLayout:
         sources = x.spread(np.arange(len(x.positions))).astype(np.int64)
         is_arranged = np.array_equal(sources, np.arange(x.width))
         return replace(
-            x, value=(gate if is_arranged else g.Gather(gate, sources, axis=1)).value, extent=extent_of(gate)
+            x,
+            value=(gate if is_arranged else g.Gather(gate, sources, axis=1)).value,
+            extent=extent_of(gate),
+            origin=None,
         )
 
     def _summed(self, g: Builder, node: Node, left: Blocked, right: Blocked) -> Blocked | None:
@@ -196,7 +228,7 @@ class BlockedLayout:
             return None
         if affine.scale.size == affine.bias.size == 1 and node.op_type != "BatchNormalization":
             operands = [x.var(g) if item is not None and item.const is None else item for item in node.inputs]
-            return x.holding(node.on(*operands))
+            return x.holding(node.on(*operands), origin=x.origin if isinstance(x.origin, EveryLane) else None)
         scale, bias = affine.for_channels(len(x.positions))
         return self._opened(convolution.depthwise(g, x, scale.reshape(-1, 1, 1, 1), bias, x.extent))
 

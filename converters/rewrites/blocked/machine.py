@@ -8,9 +8,7 @@ import numpy as np
 import onnx
 
 from converters import runtime
-from converters.nodes import IR_VERSION, OPSET
-
-NCHWC = "com.microsoft.nchwc"
+from converters.nodes import IR_VERSION, NCHWC, OPSET
 
 
 @functools.cache

@@ -14,19 +14,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.nodes import NCHWC
 from converters.rewrites.blocked import convolution
 from converters.rewrites.blocked.geometry import Extent
-from converters.rewrites.blocked.machine import NCHWC
 from converters.rewrites.blocked.tensor import (
     Blocked,
     Gated,
-    Joined,
     Pointwise,
+    Resized,
     Total,
-    Upsampled,
     dense,
     interleave,
     join,
+    parts_of,
     upsample,
 )
 
@@ -42,7 +42,7 @@ class _Term:
 
     @property
     def is_upsampled(self) -> bool:
-        return isinstance(self.x.origin, Upsampled) and self.x.origin.factor % 2 == 0
+        return isinstance(origin := self.x.origin, Resized) and origin.repeats > 0 and origin.repeats % 2 == 0
 
     @property
     def narrow(self) -> tuple[Pointwise, Blocked] | None:
@@ -82,15 +82,12 @@ def by_parts(g: Builder, x: Blocked, kernel: np.ndarray, bias: np.ndarray, exten
 def _terms(x: Blocked, kernel: np.ndarray) -> list[_Term]:
     if isinstance(x.origin, Total):
         return [_Term(part, kernel) for part in x.origin.parts]
-    if isinstance(x.origin, Joined):
-        bounds = np.cumsum([len(part.positions) for part in x.origin.parts])[:-1]
-        return list(map(_Term, x.origin.parts, np.split(kernel, bounds, axis=1)))
-    return [_Term(x, kernel)]
+    return [_Term(*part) for part in parts_of(x, kernel)]
 
 
 def _at_half_size(g: Builder, terms: list[_Term], bias: np.ndarray, extent: Extent) -> Var:
-    origins = [term.x.origin for term in terms if isinstance(term.x.origin, Upsampled)]
-    x = join(g, [upsample(g, origin.x, (origin.factor // 2,) * 2) for origin in origins])
+    origins = [term.x.origin for term in terms if isinstance(term.x.origin, Resized)]
+    x = join(g, [upsample(g, origin.x, (origin.repeats // 2,) * 2) for origin in origins])
     kernel = np.concatenate([term.kernel for term in terms], axis=1)
 
     def phase(row: int, column: int) -> Var:

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import numpy as np
-import onnx_ir as ir
 
 from converters.builder import Builder, Var
+from converters.nodes import NCHWC
 from converters.rewrites.blocked import convolution
 from converters.rewrites.blocked.geometry import Size, Unknown, after_window, extent_of, scaled
-from converters.rewrites.blocked.machine import NCHWC, block_size
+from converters.rewrites.blocked.machine import block_size
 from converters.rewrites.blocked.tensor import (
     Blocked,
     Pointwise,
+    Resized,
     dense,
     interleave,
-    is_channel_axis,
-    recorded_extent,
     upsample,
 )
 from converters.rewrites.engine import Node
@@ -38,6 +37,13 @@ def pool(g: Builder, node: Node, x: Blocked) -> Blocked | None:
     return x.holding(g.emit(node.op_type, x.var(g), domain=NCHWC, **attrs), extent=extent)
 
 
+def mean(g: Builder, node: Node, x: Blocked) -> Blocked | None:
+    """Over the height and the width."""
+    if (axes := node.const(1)) is None or sorted(np.ravel(axes) % 4) != [2, 3]:
+        return None
+    return x.holding(g.GlobalAveragePool(x.var(g), domain=NCHWC), extent=(x.extent[0], 1, 1))
+
+
 def resize(g: Builder, node: Node, x: Blocked) -> Blocked | None:
     scales, attrs = node.const(2), node.attrs
     mode, mapping = attrs.get("mode", "nearest"), attrs.get("coordinate_transformation_mode", "half_pixel")
@@ -49,19 +55,32 @@ def resize(g: Builder, node: Node, x: Blocked) -> Blocked | None:
         return upsample(g, x, [int(scale) for scale in scales[2:]], mode, mapping)
     if mode != "linear" or len(x.positions) < _MIN_RESIZED_CHANNELS:
         return None
-    # Each block is an image with its channels last.
-    images = x.var(g).size(0) * (x.width // block_size())
-    blocks = x.var(g).reshape(images, x.var(g).sizes(2), block_size())
-    sizes: tuple[Size, ...]
-    if scales is not None:
-        result, sizes = node.on(blocks, None, scales[[0, 2, 3, 1]]), extent_of(node.out)[1:]
-    elif (target := node.optional(3)) is not None and node.out.shape[1] == node[0].shape[1]:
-        result = node.on(blocks, None, None, g.ints(images, target[2:], block_size()))
-        sizes = _sizes_in(target, node)
-    else:
+    target = node.optional(3) if scales is None else None
+    if scales is None and (target is None or node.out.shape[1] != node[0].shape[1]):
         return None
-    result = result.reshape(x.var(g).sizes(0, 1), x.width, result.hint([None] * 4).sizes(1, 3))
-    return x.holding(result, extent=(x.extent[0], *sizes))
+    sizes = extent_of(node.out)[1:] if target is None else _sizes_in(target, node)
+
+    def resized(g: Builder, x: Blocked) -> Blocked:
+        # Each block is an image with its channels last.
+        images = x.var(g).size(0) * (x.width // block_size())
+        blocks = x.var(g).reshape(images, x.var(g).sizes(2), block_size())
+        factors = None if scales is None else scales[[0, 2, 3, 1]]
+        shape = None if target is None else g.ints(images, Var(g, sides.value), block_size())
+        result = g.Resize(blocks, None, factors, shape, **attrs)
+        result = result.reshape(x.var(g).sizes(0, 1), x.width, result.hint([None] * 4).sizes(1, 3))
+        return x.holding(result, extent=(x.extent[0], *sizes), origin=Resized(x, resized))
+
+    sides = g.ints() if target is None else target[2:]
+    return resized(g, x)
+
+
+def reshape(g: Builder, node: Node, x: Blocked) -> Blocked | None:
+    """One that only gives an image's pixels another height and width moves nothing."""
+    first = (Sizes().held_in(node[1]) or [None])[0]
+    if first != 0 or node.attrs.get("allowzero") or node.out.shape[1] != len(x.positions):
+        return None
+    extent = x.extent[0], *_sizes_in(node[1], node)
+    return x if extent == x.extent else x.holding(node.on(x.var(g), g.ints(0, x.width, node[1][2:])), extent=extent)
 
 
 def depth_to_space(g: Builder, node: Node, x: Blocked) -> Blocked | None:
@@ -73,36 +92,12 @@ def depth_to_space(g: Builder, node: Node, x: Blocked) -> Blocked | None:
     return dense(interleave(g, cells, x.var(g), channels), channels, extent)
 
 
-def reduce_channels(g: Builder, node: Node, x: Blocked) -> Blocked | None:
-    """Spatial attention's sum, mean or maximum over the channels."""
-    axes, count = node.const(1), len(x.positions)
-    if not is_channel_axis(axes):
-        return None
-    if node.op_type != "ReduceMax":
-        weights = np.full((1, count, 1, 1), 1 / count if node.op_type == "ReduceMean" else 1, np.float32)
-        return convolution.full(g, x, weights, np.zeros(1), x.extent)
-    if count != x.width:
-        return None
-    size, sides = block_size(), x.var(g).sizes(2)
-    # Beside a 0, ONNX Runtime would turn the product into -1, which fails on an empty batch.
-    by_block = x.var(g).reshape(x.var(g).sizes(0, 1), size, x.width // size, sides[:1] * sides[1:])
-    lanes = g.MaxPool(by_block, kernel_shape=[x.width // size, 1], domain=NCHWC)
-    lanes.value.type = x.value.type
-    plane = g.ReduceMax(g.Reshape(lanes, g.ints(0, 1, sides, size)), [4], keepdims=0)
-    return convolution.from_plain(g, plane, np.ones((1, 1, 1, 1)), np.zeros(1), x.extent)
-
-
-def in_every_lane(g: Builder, plane: Blocked) -> Var:
-    """A one-channel map, as a view by blocks that broadcasts over any channels."""
-    ones = np.ones((block_size(), 1, 1, 1), np.float32)
-    return convolution.full(g, plane, ones, np.zeros(len(ones)), plane.extent).by_blocks(g)
-
-
 def _sizes_in(target: Var, node: Node) -> tuple[Size, ...]:
     """The new height and width. They are usually another map's, which the result is then joined to."""
     sizes: list[Size] = list(extent_of(node.out)[1:])
     for index, token in enumerate((Sizes().held_in(target) or [])[2:]):
-        if isinstance(token, tuple) and isinstance(token[0], ir.Value) and isinstance(sizes[index], Unknown):
-            source = Var(target.g, token[0])
-            sizes[index] = recorded_extent(source)[token[1] - 1] if source.rank == 4 and token[1] > 1 else sizes[index]
+        if isinstance(token, tuple) and token[1] > 1 and (source := Var(target.g, token[0])).rank == 4:
+            token = extent_of(source)[token[1] - 1]
+        if isinstance(token, Unknown) and isinstance(sizes[index], Unknown):
+            sizes[index] = token
     return tuple(sizes)

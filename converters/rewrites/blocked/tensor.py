@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +12,9 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.builder import Builder, Var
+from converters.nodes import NCHWC
 from converters.rewrites.blocked.geometry import Extent, extent_of, scaled
-from converters.rewrites.blocked.machine import NCHWC, block_size
+from converters.rewrites.blocked.machine import block_size
 from converters.rewrites.engine import maker
 
 CHANNELS_LAST, CHANNELS_FIRST = (0, 2, 3, 1), (0, 3, 1, 2)
@@ -31,7 +33,8 @@ class Blocked:
     positions: np.ndarray
     width: int
     extent: Extent
-    origin: Upsampled | Joined | Total | Pointwise | Gated | None = None  # How it was made, where that can save work.
+    # How it was made, where that can save work.
+    origin: Resized | Joined | Total | Pointwise | Gated | EveryLane | None = None
 
     @property
     def is_dense(self) -> bool:
@@ -41,6 +44,10 @@ class Blocked:
     def is_point(self) -> bool:
         """One pixel, for which the blocked and plain layouts are the same."""
         return self.extent[1:] == (1, 1)
+
+    @property
+    def has_filler(self) -> bool:
+        return len(self.positions) != self.width
 
     def var(self, g: Builder) -> Var:
         return Var(g, self.value)
@@ -95,9 +102,14 @@ class Blocked:
 
 
 @dataclass(frozen=True)
-class Upsampled:
+class Resized:
     x: Blocked
-    factor: int
+    again: Callable[[Builder, Blocked], Blocked]  # Does the same to another map.
+    repeats: int = 0  # If it only repeats each pixel, how often along each side.
+
+
+class EveryLane:
+    """The map has one channel, and its filler is copies of that."""
 
 
 @dataclass(frozen=True)
@@ -132,6 +144,12 @@ def join(g: Builder, parts: Sequence[Blocked]) -> Blocked:
     return parts[0].holding(joined, positions=positions, width=int(starts[-1]), origin=Joined(parts))
 
 
+def parts_of(x: Blocked, kernel: np.ndarray) -> list[tuple[Blocked, np.ndarray]]:
+    """The maps that were joined to make `x`, each with its share of a kernel that reads `x`."""
+    parts = x.origin.parts if isinstance(x.origin, Joined) else [x]
+    return list(zip(parts, np.split(kernel, np.cumsum([len(part.positions) for part in parts])[:-1], axis=1)))
+
+
 def upsample(
     g: Builder, x: Blocked, factors: Sequence[int], mode: str = "nearest", mapping: str = "asymmetric"
 ) -> Blocked:
@@ -141,7 +159,8 @@ def upsample(
         x.var(g), scales=[1, 1, *factors], mode=mode, coordinate_transformation_mode=mapping, domain=NCHWC
     )
     height, width = map(scaled, x.extent[1:], factors)
-    origin = Upsampled(x, factors[0]) if mode == "nearest" and factors[0] == factors[1] else None
+    again = functools.partial(upsample, factors=factors, mode=mode, mapping=mapping)
+    origin = Resized(x, again, factors[0] if mode == "nearest" and factors[0] == factors[1] else 0)
     return x.holding(result, extent=(x.extent[0], height, width), origin=origin)
 
 
@@ -170,6 +189,12 @@ def round_up(count: int, multiple: int = 0) -> int:
 def dense(x: Var, channels: int, extent: Extent) -> Blocked:
     """Describes `x` as blocked, with its channels in order."""
     return Blocked(x.value, np.arange(channels), round_up(channels), extent).holding(x)
+
+
+def typed(x: Var, channels: int | None) -> Var:
+    """ONNX infers nothing for blocked operators."""
+    x.value.type = ir.TensorType(ir.DataType.FLOAT)
+    return x.hint([None, channels, None, None])
 
 
 def to_blocked(g: Builder, x: Var, channels: int) -> Blocked:

@@ -15,9 +15,10 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.builder import Builder, Var
+from converters.nodes import NCHWC
 from converters.rewrites.blocked.geometry import likely_pixels
-from converters.rewrites.blocked.machine import NCHWC, block_size
-from converters.rewrites.blocked.tensor import recorded_extent
+from converters.rewrites.blocked.machine import block_size
+from converters.rewrites.blocked.tensor import recorded_extent, typed
 from converters.rewrites.engine import Node, try_rule
 
 _TILE = 4
@@ -84,7 +85,7 @@ def _on_large_maps(g: Builder, conv: Node, form: _Form) -> Var | None:
     if is_large.const is not None and not is_large.const:
         return None
     (result,) = g.cond(
-        is_large, lambda: [_typed(_convolved(g, conv, form.axes), outputs)], lambda: [_typed(conv.on(), outputs)]
+        is_large, lambda: [typed(_convolved(g, conv, form.axes), outputs)], lambda: [typed(conv.on(), outputs)]
     )
     return result
 
@@ -99,7 +100,7 @@ def _convolved(g: Builder, conv: Node, axes: int) -> Var:
         weights = kernel.astype(np.float32).reshape(_PRODUCTS * outputs, inputs, 1, taps)
         window = {"dilations": [1, dilation], "pads": [0, taps // 2 * dilation] * 2}
         result = g.Conv(x, weights, group=_PRODUCTS, domain=NCHWC, **window)
-        return _typed(result, _PRODUCTS * outputs)
+        return typed(result, _PRODUCTS * outputs)
 
     def regrouped(x: Var, height: Var, width: Var) -> Var:
         return x if dilation == 1 else g.Reshape(x, g.ints(0, 0, height, width))
@@ -140,7 +141,7 @@ def _transformed(g: Builder, x: Var, channels: int, axis: int) -> list[Var]:
             pads=pair(before, 0) + pair(int(taps[-1] - taps[0]) - before, 0),
             domain=NCHWC,
         )
-        results.append(_typed(result, channels))
+        results.append(typed(result, channels))
     return results
 
 
@@ -162,8 +163,3 @@ def _untiled(g: Builder, products: Var, inverse: np.ndarray, channels: int, heig
 
 def _tiles(side: Var) -> Var:
     return (side + (_TILE - 1)) / _TILE
-
-
-def _typed(x: Var, channels: int | None) -> Var:
-    x.value.type = ir.TensorType(ir.DataType.FLOAT)
-    return x.hint([None, channels, None, None])

@@ -23,6 +23,10 @@ def conv(x, outputs, size=1, groups=1, bias=True, seed=0, **options):
     return F.conv2d(x, kernel, w(outputs) if bias else None, groups=groups, **{"padding": size // 2} | options)
 
 
+def conv1d(x, outputs, size=1):
+    return F.conv1d(x, w(outputs, x.shape[1], size), w(outputs), padding=size // 2)
+
+
 def linear(x, outputs, seed=0):
     return F.linear(x, w(x.shape[-1], outputs, seed=seed), w(outputs, seed=seed))
 

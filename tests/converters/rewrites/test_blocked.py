@@ -40,6 +40,16 @@ def spatial_attention(x):
     return y * F.sigmoid(conv(paddle.concat([y.mean(1, keepdim=True), y.max(1, keepdim=True)], axis=1), 1, 3))
 
 
+def channel_norm(x):
+    centred = x - x.mean(1, keepdim=True)
+    return centred / paddle.sqrt(centred.pow(2).mean(1, keepdim=True) + 1e-6)
+
+
+def ghost(x):
+    half = conv(stem(x), 12)
+    return paddle.concat([half, conv(half, 12, 3, groups=12)], axis=1) + conv(stem(x, seed=1), 24)
+
+
 # Between two convolutions, each of these stays blocked.
 STAYS_BLOCKED = {
     "affine": lambda x: F.hardswish(norm(stem(x, 18)) * 2) + 1,
@@ -61,6 +71,10 @@ STAYS_BLOCKED = {
     "spatial_gate": lambda x: F.sigmoid(conv(x, 1)) - stem(x) * F.sigmoid(conv(x, 1, seed=1)),
     "spatial_attention": spatial_attention,
     "channel_sum": lambda x: stem(x).sum(1, keepdim=True),
+    "wide_channel_mean": lambda x: (y := shuffle(stem(x, 70))) - y.mean(1, keepdim=True),
+    "channel_norm": lambda x: channel_norm(conv(x, 48)),
+    "mean_as_gate": lambda x: (y := stem(x)) * F.sigmoid(conv(y.mean([2, 3], keepdim=True), 40)),
+    "ghost": ghost,
     "resize_to_size": lambda x: (
         resized(stem(x), size=[5, 7]) + resized(stem(x, seed=1), size=[5, 7], align_corners=True)
     ),
@@ -72,6 +86,8 @@ STAYS_BLOCKED = {
 LEAVES = {
     "channel_softmax": lambda x: F.softmax(stem(x), 1),
     "division": lambda x: stem(x) / (stem(x, seed=1) + 1),
+    "norm_with_filler": lambda x: channel_norm(conv(x, 20)),
+    "root_of_a_map": lambda x: paddle.sqrt(stem(x) + 1),
     "channel_multiplier": lambda x: conv(stem(x, 20), 60, 3, groups=20),
     "maximum_with_filler": lambda x: stem(x, 20).max(1, keepdim=True),
     "mean_over_rows": lambda x: stem(x).mean(2, keepdim=True),

@@ -39,6 +39,12 @@ def through_tokens(g, x, rng):
     return tokens.transpose(0, 2, 1).reshape(x.size(0), tokens.shape[2], x.sizes(2))
 
 
+def normalized_tokens(g, x, rng):
+    tokens = conv(g, x, rng, rng.choice([16, 24, 48])).transpose(0, 2, 3, 1)
+    scale, shift = rng.uniform(-1, 1, (2, tokens.shape[3])).astype("f")
+    return g.LayerNormalization(tokens, scale, shift, epsilon=0.1).transpose(0, 3, 1, 2)
+
+
 def like(g, other, x, rng):
     return other if other.shape[1] == x.shape[1] else conv(g, other, rng, x.shape[1])
 
@@ -69,6 +75,11 @@ STEPS = [
     lambda g, x, other, rng: resized_like(g, g.MaxPool(x, kernel_shape=[2, 2], strides=[2, 2]), other),
     lambda g, x, other, rng: conv(g, conv(g, x, rng, rng.choice([64, 170]), 1), rng, rng.choice([70, 160]), 3),
     lambda g, x, other, rng: through_tokens(g, x, rng),
+    lambda g, x, other, rng: normalized_tokens(g, x, rng),
+    lambda g, x, other, rng: x / g.Sqrt(g.ReduceMean(other * other, [1]) + 0.5),
+    lambda g, x, other, rng: x - g.ReduceMean(like(g, other, x, rng), [2, 3]),
+    lambda g, x, other, rng: conv(g, x, rng, x.shape[1]) + conv(g, x, rng, x.shape[1]) + x,
+    lambda g, x, other, rng: conv(g, g.Concat(up(g, conv(g, x, rng, 70), rng), other, axis=1), rng, size=1),
 ]
 
 

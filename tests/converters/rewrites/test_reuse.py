@@ -60,3 +60,16 @@ def test_weights_that_differ_anywhere_stay_apart():
     graph = ir.Graph([x], [y.value], nodes=g.nodes, name="products")
     assert share_equal_weights(graph) == 1
     np.testing.assert_array_equal(session_for(graph).run(None, {"x": weights[0]})[0], weights[1])
+
+
+def test_equal_sizes_are_worked_out_once(tmp_path):
+    def network(x, y):
+        for _ in range(3):
+            x = (F.tanh(x).flatten(1).reshape([paddle.shape(x)[0], paddle.shape(x)[1], 8]) + y) * 0.5
+        return x
+
+    inputs = [
+        (floats(*one, 8), floats(*other, 8)) for one, other in [((2, 5), (2, 5)), ((1, 5), (3, 1)), ((2, 1), (1, 4))]
+    ]
+    _, graph = rewritten(tmp_path, network, inputs)
+    assert count(graph, "Shape") == 2  # Of the input, and of what it broadcasts to.

@@ -11,6 +11,7 @@ from tests.converters.rewrites.networks import (
     TOKENS,
     attend,
     conv,
+    conv1d,
     deconv,
     gate,
     heads,
@@ -48,6 +49,12 @@ def shared(x):
     return y * 3, y
 
 
+def labels(x, classes, axis=1, keepdim=False, **resizing):
+    return F.interpolate(conv(x, classes), mode="bilinear", **resizing).argmax(axis, keepdim)
+
+
+SIGNALS = [floats(2, 5, 8), floats(1, 5, 8)]
+
 # Rule: (inputs, functions on which it fires, functions on which it must not).
 RULES = {
     "recognize_hard_swish": (
@@ -61,6 +68,42 @@ RULES = {
         [lambda x: x * 0.5 * (1 + paddle.erf(x)), lambda x: tanh_gelu(x, 0.05)],
     ),
     "merge_residual_gate": (IMAGES, [lambda x: x + x * gate(x)], [lambda x: x + x * F.sigmoid(x)]),
+    "square_as_product": (TOKENS, [lambda x: x**2], [lambda x: x**3, lambda x: x.astype("int64") ** 2]),
+    "squeeze_later": (
+        SIGNALS,
+        [
+            lambda x: norm(F.relu(conv1d(x, 6, 3))) * w(6, 1) + w(8),
+            lambda x: paddle.concat([conv1d(x, 6), conv1d(x, 6, 3) * F.relu6(conv1d(x, 1))], axis=1),
+        ],
+        [lambda x: F.relu(x.unsqueeze(1).tanh().squeeze(1)), lambda x: x.unsqueeze(2).tanh().squeeze(2) + x],
+    ),
+    "read_before_squeeze": (
+        SIGNALS,
+        [lambda x: conv1d(conv1d(x, 20), 6), lambda x: conv1d(x, 20).mean(2), lambda x: conv1d(x, 6).mean(-1, True)],
+        [lambda x: conv1d(x, 6).mean(1), lambda x: conv1d(x, 6).unsqueeze(3)],
+    ),
+    "merge_parallel_convs": (
+        IMAGES,
+        [
+            lambda x: norm(conv(x, 4)) + norm(conv(x, 4, 3)) + norm(x),
+            lambda x: conv(x, 6, 5, groups=2, stride=2) + conv(x, 6, 3, groups=2, stride=2),
+            lambda x: x + conv(x, 4, 3, groups=2),
+        ],
+        [
+            lambda x: conv(x, 4, 3) + conv(F.relu(x), 4),
+            lambda x: conv(x, 4, 3, groups=2) + conv(x, 4),
+            lambda x: conv(x, 4, 3, dilation=2, padding=2) + conv(x, 4, 3, seed=1),
+            lambda x: conv(x, 4, 3, padding=[2, 0, 0, 2]) + x,
+            lambda x: conv(x, 1, 3) + x,
+            lambda x: conv(x, 4, 3, stride=16) + x,
+        ],
+    ),
+    "resize_classes_last": (
+        IMAGES,
+        [lambda x: labels(x, 7, size=[11, 9]), lambda x: labels(x, 19, keepdim=True, scale_factor=2)],
+        [lambda x: labels(x, 2, size=[11, 9]), lambda x: labels(x, 7, axis=2, scale_factor=0.5)],
+    ),
+    "widen_scalar": (TOKENS, [lambda x: 2 / (x[:, :, :1].abs() + 1)], [lambda x: x * 2, lambda x: x[:, :, :1] * w(8)]),
     "fold_into_previous_conv": (
         IMAGES,
         [lambda x: 2 - norm(conv(x, 6, 3)) / w(6, 1, 1), lambda x: norm(deconv(x, 6, 3, groups=2))],
@@ -175,5 +218,6 @@ def test_rule(name, fires, index, tmp_path):
     if name not in rule_names():
         pytest.skip("it needs blocked kernels")
     inputs, *functions = RULES[name]
-    counts, _ = rewritten(tmp_path, functions[not fires][index], inputs, "gpu" if "as_matmul" in name else "cpu")
+    target, dynamic = "gpu" if "as_matmul" in name else "cpu", (0,) if inputs is SIGNALS else None
+    counts, _ = rewritten(tmp_path, functions[not fires][index], inputs, target, dynamic)
     assert (name in counts) == fires

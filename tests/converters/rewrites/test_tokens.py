@@ -22,6 +22,28 @@ def stage(x):
     return tokens.reshape([0, paddle.shape(x)[2], paddle.shape(x)[3], 20]).transpose([0, 3, 1, 2])
 
 
+def normalized(x):
+    return F.layer_norm(x, x.shape[-1], w(x.shape[-1]), w(x.shape[-1], seed=1))
+
+
+def convnext_block(x):
+    y = normalized(conv(x := conv(x, 48), 48, 3, groups=48).transpose([0, 2, 3, 1]))
+    return x + (linear(F.gelu(linear(y, 80)), 48) * w(48)).transpose([0, 3, 1, 2])
+
+
+def mix_block(x):
+    """SegFormer's, with a convolution inside the feed-forward layer."""
+    tokens = conv(x, 32).flatten(2).transpose([0, 2, 1])
+    hidden = (
+        linear(normalized(tokens), 48).transpose([0, 2, 1]).reshape([0, 48, paddle.shape(x)[2], paddle.shape(x)[3]])
+    )
+    return normalized(tokens + linear(conv(hidden, 48, 3, groups=48).flatten(2).transpose([0, 2, 1]), 32))
+
+
+def tokens_of(x, channels=32, **options):
+    return conv(x, channels, **options).flatten(2).transpose([0, 2, 1])
+
+
 def sized_by_the_middle(x):
     hidden = linear(x, 90)
     return linear(F.relu(hidden), 66), paddle.shape(hidden)
@@ -50,6 +72,23 @@ CASES = {
         IMAGES,
         1,
         1,
+    ),
+    "convnext_block": (convnext_block, IMAGES, 0, 1),
+    "mix_block": (mix_block, IMAGES, 0, 1),
+    "norm_of_a_large_mean": (lambda x: F.layer_norm(tokens_of(x, 64) + 30, 64), IMAGES, 0, 1),
+    "norm_over_two_axes": (
+        lambda x: F.layer_norm(tokens_of(x, 16, stride=16).reshape([0, 1, 16]), [1, 16]),
+        IMAGES,
+        0,
+        1,
+    ),
+    "one_token_broadcasts": (lambda x: linear(tokens_of(x) * tokens_of(x[:1], stride=16), 8), IMAGES, 0, 1),
+    "joins_a_map": (lambda x: (y := tokens_of(x)) + linear(F.softmax(y), 32), IMAGES, 0, 2),
+    "rows_become_images": (
+        lambda x: conv(tokens_of(x).reshape([-1, 2, 2, 32]).transpose([0, 3, 1, 2]), 6, 3),
+        IMAGES,
+        0,
+        2,
     ),
     "narrow": (lambda x: linear(x, 8), WIDE, 1, 0),
     "shared_weight": (twice, WIDE, 2, 0),
