@@ -17,6 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
 from PIL import Image, ImageDraw, ImageFont
 
 import predictor
@@ -126,14 +127,17 @@ def measure(model: str, scratch: Path) -> list[str]:
     agreements = [METRICS[metric](want, list(map(engine.run, fresh))) for engine in engines]
     del engines
     stop_shared_worker()
+    rechecks = any(node.op_type == "If" for node in onnx.load_from_string(plan.graph).graph.node)
     float_peers = [
         c for c in compare.contenders(folder, fresh[:1], scratch)[1:] if c.name not in ("Paddle", race.REFERENCE)
     ]
     shapes = {"shapes": {name: list(array.shape) for name, array in fresh[0].items()}}
     field = [*float_peers, process.ours(config), process.Contender("int8", "openvino", theirs, shapes, compare.PEERS)]
-    *rivals, ours, int8 = race.race(field, fresh[:1], THREADS, 1.5)
+    # The time of a plan that rechecks depends on the input, and the race takes the mean over those it is given.
+    *rivals, ours, int8 = race.race(field, fresh[: 128 if rechecks else 1], THREADS, 1.5)
     best = min(rival.median_ms for rival in rivals if not rival.failure)
     chosen = plan.precision + (f", {len(plan.float_layers)} layers in fp32" if plan.float_layers else "")
+    chosen += (", close calls rechecked" if rechecks else "") + (" on OpenVINO" if plan.provider == "openvino" else "")
     outcomes = (f"{best / result.median_ms:.2f}x at {share:.1%}" for result, share in zip((ours, int8), agreements))
     return [label, metric, chosen, f"{best:.3g}", *outcomes]
 

@@ -20,6 +20,13 @@ def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
             yield from all_graphs(inner)
 
 
+def insert_after(graph: ir.Graph, value: ir.Value, added: list[ir.Node]) -> None:
+    if producer := value.producer():
+        graph.insert_after(producer, added)
+    else:
+        graph.insert_before(graph[0], added)
+
+
 def prune(graph: ir.Graph) -> None:
     """Removes the nodes that no output depends on."""
     for node in reversed(graph):

@@ -15,7 +15,7 @@ from converters.nodes import NCHWC, onnx_dtype
 from converters.report import ConversionReport
 
 _INLINE_BYTES = 1024  # ONNX Runtime reads shapes and the like from the graph itself.
-_MAX_PROTOBUF_BYTES = 2**31 - 2**20
+MAX_PROTOBUF_BYTES = 2**31 - 2**20
 
 
 def pack(model: ir.Model, report: ConversionReport) -> ConvertedModel:
@@ -57,7 +57,7 @@ def unpack(graph: Buffer, weights: Buffer) -> ir.Model:
 def save(converted: ConvertedModel, path: Path) -> list[Path]:
     """Writes one ONNX file, plus NAME.data for a model above 2 GB. A failure leaves existing files as they were."""
     model = unpack(converted.graph, converted.weights)
-    is_large = len(converted.graph) + len(converted.weights) > _MAX_PROTOBUF_BYTES
+    is_large = len(converted.graph) + len(converted.weights) > MAX_PROTOBUF_BYTES
     names = [f"{path.name}.data", path.name] if is_large else [path.name]
     with tempfile.TemporaryDirectory(dir=path.parent, prefix=".paddle-ort-") as folder:
         ir.save(model, Path(folder, path.name), format="protobuf", external_data=names[0] if is_large else None)

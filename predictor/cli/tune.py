@@ -48,10 +48,12 @@ def tune(
     if as_json:
         return print_json({"file": output, **chosen, "candidates": plan.measurements})
     print_table(
-        ["provider", "precision", "float layers", "threads", "workers", "ms per run", "error", metric, ""],
+        ["provider", "precision", "float layers", "rechecked", "threads", "workers", "ms per run", "error", metric, ""],
         (
             [
-                *(row[key] for key in ("provider", "precision", "float_layers", "threads", "workers")),
+                *(row[key] for key in ("provider", "precision", "float_layers")),
+                f"{row['rechecked']:.0%}" if row["rechecked"] else "",
+                *(row[key] for key in ("threads", "workers")),
                 *(
                     ("", "", "")
                     if row["failure"]

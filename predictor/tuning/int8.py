@@ -3,52 +3,63 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Sequence
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Sequence
 
 import numpy as np
 import onnx
 import onnx_ir as ir
 import onnxruntime as ort
 
-from converters import graphs, nodes, quantization, runtime
+from converters import graphs, nodes, runtime
 from converters.converted import ROWS_KEY
+from converters.int8 import balance, quantization, recheck
+from converters.int8.rounding import Moments
 from converters.options import Feeds
+from converters.packing import MAX_PROTOBUF_BYTES
 from predictor.settings import Settings
 from predictor.tuning.metrics import relative_error
 
 _SENSITIVITY_SAMPLES = 3
+_SPREADS = 2  # Standard deviations of the samples' extremes that a range reaches beyond their mean.
+_MOMENT_ROWS = 8192  # For each layer, from all the samples together.
 
 
 class Quantizer:
     def __init__(self, model: ir.Model, settings: Settings, calibration: Sequence[Feeds]) -> None:
         self._float = ir.to_proto(model).SerializeToString()
         self._settings, self._calibration = settings, calibration
-        inputs = [layer[0].value for layer in quantization.layers(model.graph, ["MatMul"])]
-        peaks = self._observed(inputs, lambda x: np.abs(x).max(axis=tuple(range(x.ndim - 1)), initial=0))
-        quantization.balance_channels(model.graph, {name: np.max(seen, axis=0) for name, seen in peaks.items()})
+        members = {value: stream for stream in balance.streams(model.graph) for value in stream.values}
+        peaks = self._observed(members, lambda value, x: members[value].peaks_of(x))
+        balance.balance(model.graph, {value: np.max(seen, axis=0) for value, seen in peaks.items()})
         self._float = _serialized(model)
 
     def build(self, precision: str, provider: str, keep: Collection[str] = ()) -> bytes:
         model = self._fresh()
+        weights = {name: rounded for name, rounded in self._weights.items() if name not in keep}
         if precision == "int8":
-            quantization.quantize_static(model.graph, self._ranges, keep, with_results=provider == "cpu")
+            quantization.quantize_static(model.graph, weights, self._ranges, with_results=provider == "cpu")
         else:
-            quantization.quantize_dynamic(model.graph, keep)
+            quantization.quantize_dynamic(model.graph, weights)
             model.metadata_props[ROWS_KEY] = "false"
         return _serialized(model)
 
+    def with_recheck(self, graph: bytes, allowed: float) -> tuple[bytes, float] | None:
+        """A classifier's `graph` that asks the float32 model about close calls, and the share that are close."""
+        exact, rough = (
+            np.concatenate([outputs[0].reshape(-1, outputs[0].shape[-1]) for outputs in self._outputs(model)])
+            for model in (self._float, graph)
+        )
+        if rough.dtype != np.float32 or rough.shape[1] < 2 or len(graph) + len(self._float) > MAX_PROTOBUF_BYTES:
+            return None
+        lead, share = recheck.safe_lead(exact, rough, allowed)
+        return ir.to_proto(recheck.with_recheck(_parsed(graph), self._fresh(), lead)).SerializeToString(), share
+
     def by_sensitivity(self, precision: str, provider: str) -> list[str]:
         """Layers by how much the outputs move when each alone is quantised, the worst first."""
-        names, samples = self.layer_names(precision), self._calibration[:_SENSITIVITY_SAMPLES]
-
-        def outputs(graph: bytes) -> list[list[np.ndarray]]:
-            session = self._session(graph)
-            return [session.run(None, sample) for sample in samples]
-
-        want = outputs(self._float)
+        names, want = self.layer_names(precision), self._outputs(self._float, _SENSITIVITY_SAMPLES)
         errors = {
-            name: relative_error(want, outputs(self.build(precision, provider, {*names} - {name}))) for name in names
+            name: relative_error(want, self._outputs(self.build(precision, provider, {*names} - {name}), len(want)))
+            for name in names
         }
         return sorted(names, key=lambda name: -errors[name])
 
@@ -58,25 +69,59 @@ class Quantizer:
 
     @functools.cached_property
     def _ranges(self) -> quantization.Ranges:
-        """The mean of the samples' extremes, which one outlier cannot stretch."""
+        """Clipping costs far more than a coarser step, but one outlier should not stretch a range all the way."""
         values = [
             value for layer in quantization.layers(self._fresh().graph) for value in quantization.edges(layer, True)
         ]
-        extremes = self._observed(values, lambda x: np.array([x.min(initial=0), x.max(initial=0)]))
-        return {name: tuple(np.mean(seen, axis=0).tolist()) for name, seen in extremes.items()}
+        extremes = self._observed(values, lambda _, x: np.array([-x.min(initial=0), x.max(initial=0)]))
+        ranges = {}
+        for value, seen in extremes.items():
+            below, above = np.minimum(np.mean(seen, axis=0) + _SPREADS * np.std(seen, axis=0), np.max(seen, axis=0))
+            ranges[value.name or ""] = -float(below), float(above)
+        return ranges
 
-    def _observed(self, values: list[ir.Value], measure: Callable[[np.ndarray], np.ndarray]) -> dict[str, Any]:
-        """By the name of each value, its measure on each calibration sample."""
+    @functools.cached_property
+    def _weights(self) -> quantization.Weights:
+        layers, rng = quantization.layers(self._fresh().graph), np.random.default_rng(0)
+        count = -(-_MOMENT_ROWS // len(self._calibration))
+        moments: dict[int, Moments] = {}
+        for seen in self._runs([layer[0].value for layer in layers]):
+            for index, layer in enumerate(layers):
+                if (rows := quantization.sample_rows(layer, seen[layer[0].value.name or ""], count, rng)) is not None:
+                    moments[index] = moments.get(index) or Moments(rows.shape[1])
+                    moments[index].add(rows)
+        return {
+            quantization.name_of(layer): quantization.rounded(layer, moments.pop(index, None), self._ranges)
+            for index, layer in enumerate(layers)
+        }
+
+    def _observed(
+        self, values: Collection[ir.Value], measure: Callable[[ir.Value, np.ndarray], np.ndarray]
+    ) -> dict[ir.Value, list[np.ndarray]]:
+        """Each value's measure on each calibration sample."""
+        found: dict[ir.Value, list[np.ndarray]] = {value: [] for value in values}
+        for seen in self._runs(values):
+            for value, measures in found.items():
+                measures.append(measure(value, seen[value.name or ""]))
+        return found
+
+    def _runs(self, values: Collection[ir.Value]) -> Iterator[dict[str, np.ndarray]]:
+        """For each calibration sample, the values by name."""
         if not (names := list(dict.fromkeys(value.name or "" for value in values))):
-            return {}
+            return
         model = onnx.load_from_string(self._float)
         outputs = {output.name for output in model.graph.output}
         model.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names if name not in outputs)
         session = self._session(model.SerializeToString())
-        return dict(zip(names, zip(*(list(map(measure, session.run(names, feeds))) for feeds in self._calibration))))
+        for feeds in self._calibration:
+            yield dict(zip(names, session.run(names, feeds)))
+
+    def _outputs(self, graph: bytes, count: int | None = None) -> list[list[np.ndarray]]:
+        session = self._session(graph)
+        return [session.run(None, sample) for sample in self._calibration[:count]]
 
     def _fresh(self) -> ir.Model:
-        return ir.from_proto(onnx.load_from_string(self._float))
+        return _parsed(self._float)
 
     def _session(self, graph: bytes) -> ort.InferenceSession:
         options = runtime.quiet_options(self._settings.conversion.ort_libraries, self._settings.intra_op_threads)
@@ -90,7 +135,11 @@ def from_onnx(data: bytes | str) -> ir.Model | None:
         proto = onnx.shape_inference.infer_shapes(onnx.version_converter.convert_version(proto, nodes.OPSET))
     except RuntimeError:
         return None
-    return ir.from_proto(onnx.load_from_string(_serialized(ir.from_proto(proto))))
+    return _parsed(_serialized(ir.from_proto(proto)))
+
+
+def _parsed(graph: bytes) -> ir.Model:
+    return ir.from_proto(onnx.load_from_string(graph))
 
 
 def _serialized(model: ir.Model) -> bytes:

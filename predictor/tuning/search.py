@@ -38,12 +38,13 @@ class _Candidate:
     accurate: bool = False
     failure: str = ""
     milliseconds: float = float("inf")
+    rechecked: float = 0.0  # The share of results that the float32 model is asked about.
 
     def row(self) -> dict[str, Any]:
         chosen = {
             name: getattr(self.plan, name) for name in ("provider", "precision", "threads", "workers", "conv_search")
         }
-        found = {name: getattr(self, name) for name in ("agreement", "error", "accurate", "failure")}
+        found = {name: getattr(self, name) for name in ("agreement", "error", "accurate", "failure", "rechecked")}
         timing = {"ms": None if self.failure else self.milliseconds, "float_layers": len(self.plan.float_layers)}
         return chosen | found | timing
 
@@ -88,7 +89,7 @@ def tune(
     progress("timing")
     best = search.fastest(candidates, seconds)
     progress("sharing out the cores")
-    splits = [search.evaluate(plan) for plan in search.splits(best.plan, throughput)]
+    splits = [replace(search.evaluate(plan), rechecked=best.rechecked) for plan in search.splits(best.plan, throughput)]
     best = search.fastest([replace(best), *splits], seconds)
     return replace(best.plan, measurements=[candidate.row() for candidate in (*candidates, *splits)])
 
@@ -136,7 +137,7 @@ class _Search:
                     yield provider, precision, conv_search
 
     def attempt(self, plan: Plan) -> list[_Candidate]:
-        """For int8, also with more and more of the most sensitive layers in float32, until it is accurate."""
+        """For int8 that is not accurate enough, also its forms with some of the work in float32."""
         if not plan.precision.startswith("int8"):
             return [self.evaluate(plan)]
         quantizer = self._quantizer = self._quantizer or self._calibrate()
@@ -154,7 +155,12 @@ class _Search:
         for count in sorted({max(1, int(share * len(ranked))) for share in _FLOAT_SHARES}):
             if (partial := keeping(ranked[:count])).accurate:
                 break
-        return [whole, partial]
+        return [whole, partial, *self._rechecking(whole.plan, quantizer)]
+
+    def _rechecking(self, plan: Plan, quantizer: Quantizer) -> list[_Candidate]:
+        # Only the best class is protected, and half of the budget is left for what calibration did not show.
+        made = self._metric is metrics.top1 and quantizer.with_recheck(plan.graph, (1 - self._minimum) / 2)
+        return [replace(self.evaluate(replace(plan, graph=made[0])), rechecked=made[1])] if made else []
 
     def evaluate(self, plan: Plan) -> _Candidate:
         try:
@@ -176,11 +182,13 @@ class _Search:
         """Timed in alternating turns. The first is the one to beat."""
         working = [(candidate, candidate.model) for candidate in candidates if candidate.model]
         turns: list[list[float]] = [[] for _ in working]
-        for _ in range(_TURNS):
+        is_uneven = any(candidate.rechecked for candidate in candidates)  # A few samples would not show the mean time.
+        for turn in range(_TURNS):
+            samples = (self._judging[turn::_TURNS][:32] if is_uneven else []) or self._judging[:8]
             for (candidate, model), rates in zip(working, turns):
                 time.sleep(0.01)  # The last one's threads stop spinning.
                 workers = [model.clone() for _ in range(candidate.plan.workers)]
-                rates.append(runs_per_second(workers, self._judging[:8], seconds / _TURNS))
+                rates.append(runs_per_second(workers, samples, seconds / _TURNS))
         for (candidate, _), rates in zip(working, turns):
             candidate.milliseconds = 1000 / statistics.median(rates)
         best = min((candidate for candidate in candidates if candidate.accurate), key=lambda c: c.milliseconds)

@@ -171,3 +171,26 @@ def test_the_commands(convnet, tmp_path):
     assert python(*cli, "run", convnet, tmp_path / "0.npz", "--plan", plan).returncode == 0
     rows = json.loads(python(*cli, "bench", convnet, tmp_path / "0.npz", "--profile", "--json").stdout)["operators"]
     assert sum(row["operator"].startswith("conv2d #") for row in rows) == 3
+
+
+@pytest.mark.parametrize("dynamic", [(0,), ()], ids=["row_by_row", "fixed_batch"])
+def test_close_calls_are_rechecked_in_float32(dynamic, tmp_path, monkeypatch):
+    def classifier(x):
+        scores = paddle.nn.functional.relu(x @ weight(floats(16, 32))) @ weight(floats(32, 1) + floats(32, 10) / 20)
+        return scores, scores[:, :2] * 2
+
+    def rate(workers, *_):
+        return 2 if b"TopK" in workers[0].settings.plan.graph else 1
+
+    monkeypatch.setattr(search, "runs_per_second", rate)
+    rows, model = 2, export(tmp_path, classifier, floats(2, 16), dynamic=dynamic)
+    seen, fresh = ([{"x0": floats(rows, 16, seed=seed)} for seed in range(first, first + 500)] for first in (0, 500))
+    plan = tune(model, seen, min_agreement=0.99, metric="top1", precisions=["int8"])
+    plan.save(tmp_path / "plan.json")
+    models = load(model), load(model, ("set_tuning_plan", tmp_path / "plan.json"))
+    want, got = ([m.run(x) for x in fresh] for m in models)
+    assert next(row for row in plan.measurements if row["precision"] == "int8")["agreement"] < 0.98
+    assert metrics.top1(want, got) >= 0.99
+    is_exact = [np.isclose(a[1], b[1], rtol=1e-5, atol=1e-5).all(1) for a, b in zip(want, got)]
+    assert 0.05 < np.mean(is_exact) < 0.9
+    assert any(one != other for one, other in is_exact) == bool(dynamic) == is_proved(models[1])
