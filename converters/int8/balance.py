@@ -56,8 +56,9 @@ def balance(graph: ir.Graph, peaks: Mapping[ir.Value, np.ndarray]) -> None:
     for stream in streams(graph):
         if (scale := _scale_for(stream, peaks)) is not None:
             folds += [fold for value in stream.values for fold in _divided(graph, stream, value, scale)]
-    for fold in folds:  # Last, since they replace nodes that other streams know.
-        try_rule(*fold)
+    # Last, since they replace nodes that other streams know; and readers first, for the same reason.
+    for fold, raw in sorted(folds, key=lambda item: item[1].op_type == "Mul"):
+        try_rule(fold, raw)
 
 
 def _divided(graph: ir.Graph, stream: Stream, value: ir.Value, scale: np.ndarray) -> list[tuple[Replace, ir.Node]]:

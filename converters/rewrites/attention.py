@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,6 +16,8 @@ from converters.rewrites.linear import as_linear
 from converters.rewrites.sizes import Size, Sizes
 
 _LONG_ATTENTION = 2**19  # Scores in one head, above which they are better never stored.
+_ADJUSTING = {"Add": (0, 1), "Sub": (0,), "Where": (1, 2), "Reshape": (0,)}  # The operands that may be scores.
+_MAX_ADJUSTMENTS = 5
 
 
 @dataclass
@@ -39,13 +42,18 @@ class _Heads:
 
 
 class _Attention(NamedTuple):
-    """softmax(q @ k' * scale + mask) @ v"""
+    """softmax(adjusted(q @ k' * scale)) @ v"""
 
     q: _Heads
     k: _Heads
     v: _Heads
     scale: float
-    mask: Var | None
+    adjustments: list[tuple[Node, int]]  # Such as masks, in order, each with the position of its scores.
+
+    def adjusted(self, scores: Var) -> Var:
+        for node, position in self.adjustments:
+            scores = node.on(*node.inputs[:position], scores)
+        return scores
 
     @property
     def is_self_attention(self) -> bool:
@@ -99,22 +107,29 @@ def _heads(x: Var, axes: list[int], sizes: Sizes) -> _Heads | None:
     return _Heads(product, weight[:, columns], bias[columns], scale, heads, split, target[:2])
 
 
+def _ways_back(scores: Var, later: list[tuple[Node, int]]) -> Iterator[tuple[Var, list[tuple[Node, int]]]]:
+    """Each tensor that may be the raw scores, with what is then done to it."""
+    yield scores, later
+    if len(later) < _MAX_ADJUSTMENTS and (node := maker(scores, *_ADJUSTING)):
+        for position in _ADJUSTING[node.op_type]:
+            yield from _ways_back(node[position], [(node, position), *later])
+
+
 def _attention_at(node: Node) -> _Attention | None:
     softmax = maker(node[0], "Softmax")
     if not softmax or not is_float32(node.out) or node.out.rank != 4 or softmax.attrs.get("axis", -1) not in (-1, 3):
         return None
-    masked = maker(softmax[0], "Add")
-    for scores, mask in masked.either_way() if masked else [(softmax[0], None)]:
-        scores, scale = _without_scale(scores)
+    for scaled, adjustments in _ways_back(softmax[0], []):
+        scores, scale = _without_scale(scaled)
         product = maker(scores, "MatMul")
-        if product and {x.rank for x in (product[0], product[1], node[1])} == {4}:
+        if product and {x.rank for x in (product[0], product[1], node[1], softmax[0])} == {4}:
             sizes = Sizes()
             q, v = (_heads(x, [0, 1, 2, 3], sizes) for x in (product[0], node[1]))
             k = _heads(product[1], [0, 1, 3, 2], sizes)
             if q and k and v and v.scale == 1 and (scale := scale * q.scale * k.scale):
                 # A decoding loop would project its keys and values again on every trip.
                 is_local = all(part.product.raw.graph is node.raw.graph for part in (q, k, v))
-                return _Attention(q, k, v, scale, mask) if is_local else None
+                return _Attention(q, k, v, scale, adjustments) if is_local else None
     return None
 
 
@@ -138,8 +153,7 @@ def project_heads_by_convolution(g: Builder, node: Node) -> Var | None:
     q, k, v = project(found.q, found.scale), project(found.k), project(found.v)
 
     def at_once() -> list[Var]:
-        scores = q.transpose(0, 1, 3, 2) @ k
-        return [g.Softmax(scores if found.mask is None else scores + found.mask) @ v.transpose(0, 1, 3, 2)]
+        return [g.Softmax(found.adjusted(q.transpose(0, 1, 3, 2) @ k)) @ v.transpose(0, 1, 3, 2)]
 
     def in_tiles() -> list[Var]:
         tokens = (g.Reshape(x.transpose(0, 3, 1, 2), [0, 0, len(found.q.bias)]) for x in (q, k, v))
@@ -147,7 +161,7 @@ def project_heads_by_convolution(g: Builder, node: Node) -> Var | None:
         result.value.type = q.value.type
         return [g.Reshape(result.hint([None] * 3), g.ints(0, 0, q.sizes(1, 3))).transpose(0, 2, 1, 3)]
 
-    if found.mask is not None or not q.shape[1:3] == k.shape[1:3] == v.shape[1:3]:
+    if found.adjustments or not q.shape[1:3] == k.shape[1:3] == v.shape[1:3]:
         return at_once()[0]
     is_long = (q.size(3) * k.size(3) >= _LONG_ATTENTION) & g.Equal(q.size(0), k.size(0)) & g.Equal(q.size(0), v.size(0))
     return g.cond(is_long, in_tiles, at_once)[0]
@@ -158,8 +172,10 @@ def fuse_attention(g: Builder, node: Node) -> Var | None:
     """As one node, where q, k and v are all linear in one tensor."""
     if not (found := _attention_at(node)) or not found.is_self_attention:
         return None
-    q, k, v, scale, mask = found
-    x = q.as_split(g)
+    q, k, v, scale, adjustments = found
+    if [step.op_type for step, _ in adjustments] not in ([], ["Add"]):
+        return None
+    x, mask = q.as_split(g), next((step[1 - position] for step, position in adjustments), None)
     if mask is not None:
         # Attention broadcasts the mask's batch and heads to the scores, and nothing the other way.
         mask = mask.unsqueeze(*range(4 - mask.rank))

@@ -5,7 +5,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
-from tests.converters.rewrites.networks import attend, blocked_kernels, count, heads, linear, rewritten
+from tests.converters.rewrites.networks import attend, blocked_kernels, count, heads, linear, rewritten, w
 from tests.oracle import floats
 
 MASKED = [(0, 1), (0, 1, 2, 3)]
@@ -42,3 +42,24 @@ def test_long_attention_goes_tile_by_tile(tmp_path):
     sizes = [((2, 3), (2, 5)), ((2, 3), (1, 5)), ((2, 800), (2, 700)), ((1, 800), (2, 700))]
     _, graph = rewritten(tmp_path, attention, [(floats(*queries, 8), floats(*keys, 8)) for queries, keys in sizes])
     assert count(graph.all_nodes(), "MultiHeadAttention") == 1
+
+
+def by_window(scores):
+    """Swin's: a bias for each head, and a mask for each of two windows."""
+    return ((w(2, 4, 4) + scores).reshape([-1, 2, 2, 4, 4]) + w(2, 1, 4, 4)).reshape([-1, 2, 4, 4])
+
+
+def causal(scores):
+    return paddle.where(paddle.tril(paddle.ones([4, 4])) > 0, scores, paddle.full([4, 4], -1e4))
+
+
+@blocked_kernels
+@pytest.mark.parametrize(("adjust", "fires"), [(by_window, True), (causal, True), (paddle.tanh, False)])
+@pytest.mark.parametrize("features", [8, 64])
+def test_scores_may_be_adjusted_in_several_steps(adjust, fires, features, tmp_path):
+    def attention(x):
+        return F.softmax(adjust(paddle.matmul(heads(x, 0), heads(x, 1), transpose_y=True) / 2)) @ heads(x, 2)
+
+    counts, _ = rewritten(tmp_path, attention, [floats(2, 4, features), floats(4, 4, features)], dynamic=(0,))
+    assert "fuse_attention" not in counts
+    assert ("project_heads_by_convolution" in counts) == (fires and features == 64)
