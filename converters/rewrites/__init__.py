@@ -31,6 +31,7 @@ from converters.rewrites.engine import Pass, Rule, apply_in_order, apply_rules
 from converters.rewrites.sharing import share_equal_weights
 
 Stage = list[Rule] | Pass
+FOR_LARGE_MAPS = frozenset({"winograd", "pointwise_by_rows"})  # Small inputs never reach what these add.
 
 
 def stages(target: Target) -> list[Stage]:

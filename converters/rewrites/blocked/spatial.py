@@ -15,6 +15,7 @@ from converters.rewrites.blocked.tensor import (
     Resized,
     dense,
     interleave,
+    typed,
     upsample,
 )
 from converters.rewrites.engine import Node
@@ -38,10 +39,15 @@ def pool(g: Builder, node: Node, x: Blocked) -> Blocked | None:
 
 
 def mean(g: Builder, node: Node, x: Blocked) -> Blocked | None:
-    """Over the height and the width."""
+    """Over the height and the width. Row by row, since one float32 sum of a large, even map would drift."""
     if (axes := node.const(1)) is None or sorted(np.ravel(axes) % 4) != [2, 3]:
         return None
-    return x.holding(g.GlobalAveragePool(x.var(g), domain=NCHWC), extent=(x.extent[0], 1, 1))
+    means = x.var(g)
+    if x.extent[1] != 1:
+        height, width = means.sizes(2, 3), means.sizes(3)
+        rows = typed(g.GlobalAveragePool(g.Reshape(means, g.ints(0, height * x.width, 1, width)), domain=NCHWC), None)
+        means = g.Reshape(rows, g.ints(0, x.width, 1, height))
+    return x.holding(g.GlobalAveragePool(means, domain=NCHWC), extent=(x.extent[0], 1, 1))
 
 
 def resize(g: Builder, node: Node, x: Blocked) -> Blocked | None:

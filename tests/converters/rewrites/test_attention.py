@@ -6,7 +6,7 @@ import paddle.nn.functional as F
 import pytest
 
 from tests.converters.rewrites.networks import attend, blocked_kernels, count, heads, linear, rewritten, w
-from tests.oracle import floats
+from tests.oracle import floats, since
 
 MASKED = [(0, 1), (0, 1, 2, 3)]
 
@@ -50,11 +50,13 @@ def by_window(scores):
 
 
 def causal(scores):
-    return paddle.where(paddle.tril(paddle.ones([4, 4])) > 0, scores, paddle.full([4, 4], -1e4))
+    return paddle.masked_fill(scores, paddle.triu(paddle.ones([4, 4]), 1) > 0, -1e4)
 
 
 @blocked_kernels
-@pytest.mark.parametrize(("adjust", "fires"), [(by_window, True), (causal, True), (paddle.tanh, False)])
+@pytest.mark.parametrize(
+    ("adjust", "fires"), [(by_window, True), pytest.param(causal, True, marks=since(3, 3)), (paddle.tanh, False)]
+)
 @pytest.mark.parametrize("features", [8, 64])
 def test_scores_may_be_adjusted_in_several_steps(adjust, fires, features, tmp_path):
     def attention(x):

@@ -1,5 +1,6 @@
 """Feature maps stay in the blocked layout where they can, and the answer is Paddle's."""
 
+import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
@@ -18,7 +19,7 @@ from tests.converters.rewrites.networks import (
     stem,
     up,
 )
-from tests.oracle import floats
+from tests.oracle import floats, session_for
 
 
 def shuffle_unit(x):
@@ -145,3 +146,12 @@ def test_a_sum_convolved_by_parts_still_broadcasts(other, batch, tmp_path):
 def test_other_targets_get_nothing_blocked(target, tmp_path):
     _, graph = rewritten(tmp_path, lambda x: conv(pyramid_level(x), 7, 3), IMAGES, target)
     assert {node.domain for node in graph.all_nodes()} == {""}
+
+
+@blocked_kernels
+def test_the_mean_of_a_large_even_map_does_not_drift(tmp_path):
+    _, graph = rewritten(tmp_path, lambda x: stem(x, 16).mean([2, 3]), [*IMAGES, IMAGES[0][:0]])
+    session = session_for(graph)
+    small, large = (session.run(None, {"x0": np.full((1, 4, side, side), 0.7, "f")})[0] for side in (1, 1000))
+    assert not count(graph, "ReduceMean")
+    np.testing.assert_allclose(large, small, rtol=5e-5)
