@@ -44,9 +44,9 @@ def mean(g: Builder, node: Node, x: Blocked) -> Blocked | None:
         return None
     means = x.var(g)
     if x.extent[1] != 1:
-        height, width = means.sizes(2, 3), means.sizes(3)
-        rows = typed(g.GlobalAveragePool(g.Reshape(means, g.ints(0, height * x.width, 1, width)), domain=NCHWC), None)
-        means = g.Reshape(rows, g.ints(0, x.width, 1, height))
+        batch, height, width = means.sizes(0, 1), means.sizes(2, 3), means.sizes(3)
+        rows = g.GlobalAveragePool(means.reshape(batch, height * x.width, 1, width), domain=NCHWC)
+        means = typed(rows, None).reshape(batch, x.width, 1, height)
     return x.holding(g.GlobalAveragePool(means, domain=NCHWC), extent=(x.extent[0], 1, 1))
 
 
@@ -83,10 +83,15 @@ def resize(g: Builder, node: Node, x: Blocked) -> Blocked | None:
 def reshape(g: Builder, node: Node, x: Blocked) -> Blocked | None:
     """One that only gives an image's pixels another height and width moves nothing."""
     first = (Sizes().held_in(node[1]) or [None])[0]
-    if first != 0 or node.attrs.get("allowzero") or node.out.shape[1] != len(x.positions):
+    keeps_batch = first == x.extent[0] or (first == 0 and not node.attrs.get("allowzero"))
+    if not keeps_batch or node.out.shape[1] != len(x.positions):
         return None
     extent = x.extent[0], *_sizes_in(node[1], node)
-    return x if extent == x.extent else x.holding(node.on(x.var(g), g.ints(0, x.width, node[1][2:])), extent=extent)
+    return (
+        x
+        if extent == x.extent
+        else x.holding(node.on(x.var(g), g.ints(node[1][:1], x.width, node[1][2:])), extent=extent)
+    )
 
 
 def depth_to_space(g: Builder, node: Node, x: Blocked) -> Blocked | None:

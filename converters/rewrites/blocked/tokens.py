@@ -40,7 +40,11 @@ class _Image:
 
     def as_column(self, g: Builder, features: int) -> Var:
         """[N, C, T, 1] for tokens [N, T, C], which broadcasts as they do."""
-        return _with_sides(Var(g, self.value), features, g.ints(Var(g, self.leading)[1:], 1))
+        return self.with_sides(g, features, Var(g, self.leading)[1:], 1)
+
+    def with_sides(self, g: Builder, features: int, height: Var, width: Var | int) -> Var:
+        image = Var(g, self.value)
+        return image.reshape(image.sizes(0, 1), features, height, width)
 
 
 class TokensAsPixels:
@@ -140,11 +144,7 @@ class TokensAsPixels:
         if 0 in target[reshape[0].rank - 1 : 3]:  # It would copy the number of features.
             return None
         sides = [Var(g, image.leading)[axis] if target[axis] == 0 else reshape[1][axis] for axis in (1, 2)]
-        return _with_sides(Var(g, image.value), features, g.ints(sides))
-
-
-def _with_sides(x: Var, channels: int, sides: Var) -> Var:
-    return x.g.Reshape(x, x.g.ints(0, channels, sides)).hint([x.shape[0], channels, None, None])
+        return image.with_sides(g, features, *sides)
 
 
 def _as_columns(g: Builder, x: Var, features: int, keeps_batch: bool) -> _Image:

@@ -112,3 +112,10 @@ def test_a_map_with_no_pixels(tmp_path):
     maps = [floats(2, 64, 2, 3), floats(2, 64, 0, 3)]
     _, graph = rewritten(tmp_path, lambda x: linear(F.relu(x).flatten(2).transpose([0, 2, 1]), 64), maps)
     assert count(graph, "Conv") == 1
+
+
+def test_an_empty_batch_of_maps(tmp_path):
+    functions = [CASES[name][0] for name in ("convnext_block", "mix_block", "joins_a_map")]
+    _, graph = rewritten(tmp_path, lambda x: [function(x) for function in functions], IMAGES)
+    results = session_for(graph).run(None, {"x0": IMAGES[0][:0]})
+    assert [result.shape for result in results] == [(0, 48, 6, 8), (0, 48, 32), (0, 48, 32)]
