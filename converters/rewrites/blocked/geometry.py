@@ -19,7 +19,7 @@ class Unknown:
     divisor: int = 1
 
 
-_LIKELY_SIDE = 512
+_LIKELY_SIDE, _LIKELY_LINE = 512, 48
 
 Size = int | Unknown
 Extent = tuple[Size, Size, Size]  # Batch, height and width.
@@ -60,12 +60,15 @@ def scaled(size: Size, factor: int) -> Size:
 def likely_pixels(extent: Extent) -> float:
     """A guess, for choosing between forms that are all right."""
 
-    def side(size: Size) -> float:
+    def side(size: Size, of_image: int) -> float:
         if isinstance(size, int):
             return size
         match size.root:
             case (Unknown() as source, int() as factor):
-                return side(source) * factor / size.divisor
-        return _LIKELY_SIDE / size.divisor
+                return side(source, of_image) * factor / size.divisor
+        return of_image / size.divisor
 
-    return side(extent[1]) * side(extent[2])
+    _, height, width = extent
+    # Only a reader of text lines shrinks the height faster than the width.
+    is_line = isinstance(height, Unknown) and isinstance(width, Unknown) and height.divisor > width.divisor
+    return side(height, _LIKELY_LINE if is_line else _LIKELY_SIDE) * side(width, _LIKELY_SIDE)

@@ -17,9 +17,9 @@ from converters.rewrites.blocked.tensor import recorded_extent, typed
 from converters.rewrites.engine import Node
 
 _MIN_PIXELS = 6000
-_MIN_LIKELY_PIXELS = 4096  # Smaller maps seldom grow that large, and choosing has a cost too.
 _MIN_ROW = 48
-_MIN_CHANNELS = 64  # Of the input and the result together.
+_MIN_ELEMENTS = 800_000  # Of the input and the result together.
+_MIN_LIKELY_PIXELS = 4096  # Smaller maps seldom grow large, and choosing has a cost too.
 _FAR = 2**20
 
 
@@ -30,12 +30,14 @@ def pointwise_by_rows(g: Builder, conv: Node) -> Var | None:
     if kernel is None or kernel.shape[2:] != (1, 1) or kernel.shape[1] % block_size() or "extent" not in x.value.meta:
         return None
     is_plain = attrs.get("group", 1) == 1 and set(attrs.get("strides", [1])) == {1} and not any(attrs.get("pads", ()))
-    if not is_plain or attrs.get("auto_pad", "NOTSET") != "NOTSET" or sum(kernel.shape[:2]) < _MIN_CHANNELS:
+    if not is_plain or attrs.get("auto_pad", "NOTSET") != "NOTSET":
         return None
     _, height, width = extent = recorded_extent(x)
-    is_large = (x.size(2) * x.size(3) >= _MIN_PIXELS) & (x.size(3) >= _MIN_ROW)
-    may_be_large = likely_pixels(extent) >= _MIN_LIKELY_PIXELS if is_large.const is None else is_large.const
-    if 1 in (height, width) or not may_be_large:
+    pixels = _MIN_ELEMENTS // sum(kernel.shape[:2])
+    if 1 in (height, width) or likely_pixels(extent) < max(pixels, _MIN_LIKELY_PIXELS):
+        return None
+    is_large = (x.size(2) * x.size(3) >= max(pixels, _MIN_PIXELS)) & (x.size(3) >= _MIN_ROW)
+    if is_large.const is not None and not is_large.const:
         return None
 
     def by_rows() -> list[Var]:
