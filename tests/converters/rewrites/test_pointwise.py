@@ -77,7 +77,7 @@ def test_parts_that_could_not_be_joined_still_fail(other, tmp_path):
         (lambda x: conv(stem(x, 48), 20), (2, 4, 130, 110), (0,), 1),
         (lambda x: conv(stem(x, 48), 20), (2, 4, 30, 110), (0,), 0),
         (lambda x: conv(stem(x, 48), 20, stride=2), (2, 4, 130, 110), (0,), 0),
-        (lambda x: conv(conv(x, 48, 3, stride=[2, 1]).tanh(), 20), (2, 4, 130, 110), (0, 2, 3), 0),
+        (lambda x: conv(conv(x, 48, 3, stride=[4, 1]).tanh(), 20), (2, 4, 130, 110), (0, 2, 3), 0),
         (lambda x: conv(level(x, 48, 16), 20), (2, 4, 130, 110), (0, 2, 3), 0),
     ],
 )
