@@ -29,7 +29,7 @@ from converters.packing import pack
 from converters.program import Json, Op, Program, TensorType, Value, parse_program
 from converters.repairs import repair
 from converters.report import Blocker, ConversionReport, Verification
-from converters.rewrites import FOR_LARGE_MAPS, half, rewrite
+from converters.rewrites import half, rewrite
 from converters.rewrites.blocked.machine import block_size
 from converters.rows import keeps_rows_apart
 from converters.verification.engines import OrtRunner, Reference
@@ -127,8 +127,7 @@ class _Conversion:
             probe_graph,
             _HALF_TOLERANCE if self._options.half else 0.0,
         )
-        has_large_forms = not FOR_LARGE_MAPS.isdisjoint(converted.report.rewrites)
-        converted.report.verification = verifier.verify(self._options.samples, has_large_forms)
+        converted.report.verification = verifier.verify(self._options.samples, "winograd" in converted.report.rewrites)
         return converted if converted.report else ConvertedModel(converted.report)
 
     def _build(

@@ -21,8 +21,7 @@ from converters.rewrites import (
     shapes,
     upsampling,
 )
-from converters.rewrites.blocked import tokens
-from converters.rewrites.blocked.large_maps import pointwise_by_rows
+from converters.rewrites.blocked import tokens, traffic
 from converters.rewrites.blocked.layout import BlockedLayout
 from converters.rewrites.blocked.machine import block_size
 from converters.rewrites.blocked.winograd import use_winograd
@@ -31,7 +30,6 @@ from converters.rewrites.engine import Pass, Rule, apply_in_order, apply_rules
 from converters.rewrites.sharing import share_equal_weights
 
 Stage = list[Rule] | Pass
-FOR_LARGE_MAPS = frozenset({"winograd", "pointwise_by_rows"})  # Small inputs never reach what these add.
 
 
 def stages(target: Target) -> list[Stage]:
@@ -56,6 +54,7 @@ def stages(target: Target) -> list[Stage]:
         Pass("share_sizes", shapes.share_sizes),
         [zero_denormal_weights],  # After everything that multiplies weights, which makes new ones.
         Pass("share_equal_weights", share_equal_weights),
+        Pass("add_in_place", traffic.add_in_place),  # Last: a node that is replaced loses the names.
     ]
 
 
@@ -68,7 +67,7 @@ _TOKENS: list[Stage] = [
 _BLOCKED: list[Stage] = [
     Pass("keep_blocked", lambda graph: apply_in_order(graph, BlockedLayout())),
     Pass("winograd", use_winograd),
-    Pass("pointwise_by_rows", lambda graph: apply_in_order(graph, pointwise_by_rows)),
+    [traffic.pointwise_by_rows],
 ]
 
 

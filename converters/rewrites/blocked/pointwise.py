@@ -2,6 +2,7 @@
 
 - One commutes with resizing, so it can read the smaller map. A segmentation head joins several levels, each resized to
   the largest, and then mixes them: taken part by part, nearly all of that happens at the levels' own sizes.
+- It can read the parts of a concatenation where they lie.
 - Two in a row are one.
 """
 
@@ -19,8 +20,8 @@ from converters.rewrites.blocked import convolution
 from converters.rewrites.blocked.geometry import likely_pixels
 from converters.rewrites.blocked.tensor import Blocked, Pointwise, Resized, dense, parts_of, round_up
 
-_PASS = 60  # Multiplications that take as long as resizing an element and adding or joining it to others.
-_WORTHWHILE = 0.8  # Of the plain convolution's work.
+# What is done to one element, as the multiplications that take as long.
+_RESIZING, _JOINING, _ACCUMULATING = 50, 20, 10
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,9 @@ def cheapest(g: Builder, conv: Pointwise, is_sole_reader: bool, unshared: Collec
         _term(Pointwise(part, kernel, np.zeros(outputs)), is_sole_reader, unshared)
         for part, kernel in parts_of(x, conv.kernel)
     ]
-    if sum(term.work for term in terms) > _WORTHWHILE * x.width * round_up(outputs):
+    work = sum(term.work for term in terms) + (len(terms) - 1) * _ACCUMULATING * round_up(outputs)
+    spares_joining = is_sole_reader and len(terms) > 1 and not x.is_point
+    if work >= x.width * (round_up(outputs) + spares_joining * _JOINING):
         return _plain(g, conv)
     if len(terms) == 1 and not terms[0].then:
         only = terms[0].conv
@@ -68,7 +71,7 @@ def _term(conv: Pointwise, is_sole_reader: bool, unshared: Collection[ir.Value])
         return direct
     early = _merged(replace(conv, x=resized.x), unshared if is_sole_reader else ())
     share = likely_pixels(resized.x.extent) / likely_pixels(conv.x.extent)
-    work = early.work * share + _PASS * (round_up(len(conv.kernel)) - is_sole_reader * conv.x.width)
+    work = early.work * share + _RESIZING * (round_up(len(conv.kernel)) - is_sole_reader * conv.x.width)
     return _Term(early.conv, work, resized) if share < 1 and work < direct.work else direct
 
 

@@ -1,11 +1,10 @@
-"""1x1 convolutions move before resizing, merge, and take large maps by rows; the answer is Paddle's."""
+"""1x1 convolutions move before resizing and merge; the answer is Paddle's."""
 
 import paddle
 import paddle.nn.functional as F
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
-from converters.nodes import constant_of
 from tests.converters.rewrites.networks import IMAGES, blocked_kernels, conv, rewritten, stem, up
 from tests.oracle import floats, session_for
 
@@ -37,7 +36,9 @@ CASES = {
         lambda x: conv(paddle.concat([up(level(x, 64, 2)), up(level(x, 80, 2), mode="bilinear")], axis=1), 16),
         [(16, 64), (16, 80)],
     ),
-    "nothing_resized": (lambda x: conv(paddle.concat([stem(x, 64), stem(x, 80)], axis=1), 16), [(16, 144)]),
+    "parts": (lambda x: conv(paddle.concat([stem(x, 64), stem(x, 80)], axis=1), 16), [(16, 64), (16, 80)]),
+    "narrow_parts": (lambda x: conv(paddle.concat([stem(x, 5), stem(x, 6)], axis=1), 96), [(96, 32)]),
+    "joined_anyway": (lambda x: (conv(y := paddle.concat([stem(x, 64), stem(x, 80)], axis=1), 16), y), [(16, 144)]),
     "two_in_a_row": (lambda x: conv(conv(stem(x, 32), 64), 48), [(48, 32)]),
     "bottleneck": (lambda x: conv(conv(stem(x, 64), 16), 80), [(16, 64), (80, 16)]),
     "first_has_another_reader": (lambda x: (conv(y := conv(stem(x, 64), 48), 16), y), [(16, 48), (48, 64)]),
@@ -49,8 +50,8 @@ CASES = {
 def test_kernels(name, tmp_path):
     function, expected = CASES[name]
     _, graph = rewritten(tmp_path, function, IMAGES)
-    kernels = [constant_of(node.inputs[1]).shape for node in graph.all_nodes() if node.op_type == "Conv"]
-    assert sorted(shape[:2] for shape in kernels if shape[2:] == (1, 1) and shape[1] > 4) == expected
+    kernels = [node.inputs[1].shape for node in graph.all_nodes() if node.op_type == "Conv"]
+    assert sorted(tuple(shape[:2]) for shape in kernels if shape[3] == 1 and shape[1] > 4) == expected
 
 
 @pytest.mark.parametrize(("channels", "outputs", "resized"), [(64, 32, 32), (16, 96, 16)])
@@ -70,18 +71,15 @@ def test_parts_that_could_not_be_joined_still_fail(other, tmp_path):
         session_for(graph).run(None, {"x0": floats(1, 4, 4, 8), "x1": floats(*other)})
 
 
-@pytest.mark.parametrize(
-    ("function", "shape", "dynamic", "by_rows"),
-    [
-        (lambda x: F.relu(conv(y := stem(x, 48), 48) + y), (2, 4, 130, 110), (0, 2, 3), 1),
-        (lambda x: conv(stem(x, 48), 20), (2, 4, 130, 110), (0,), 1),
-        (lambda x: conv(stem(x, 48), 20), (2, 4, 30, 110), (0,), 0),
-        (lambda x: conv(stem(x, 48), 20, stride=2), (2, 4, 130, 110), (0,), 0),
-        (lambda x: conv(conv(x, 48, 3, stride=[4, 1]).tanh(), 20), (2, 4, 130, 110), (0, 2, 3), 0),
-        (lambda x: conv(level(x, 48, 16), 20), (2, 4, 130, 110), (0, 2, 3), 0),
-    ],
-)
-def test_large_maps_go_by_rows(function, shape, dynamic, by_rows, tmp_path):
-    inputs = [floats(*shape), *(IMAGES if len(dynamic) > 1 else [])]
-    counts, _ = rewritten(tmp_path, function, inputs, dynamic=dynamic)
-    assert counts.get("pointwise_by_rows", 0) == by_rows
+@pytest.mark.parametrize("is_read_again", [False, True])
+def test_an_addend_is_overwritten_only_after_its_last_use(is_read_again, tmp_path):
+    def network(x):
+        second = F.relu(conv(F.relu(conv(first := stem(x), 16)), 40) + first)
+        third = conv(F.relu(conv(second, 16)), 40) + second
+        return (third, first, second * third) if is_read_again else third
+
+    counts, graph = rewritten(tmp_path, network, IMAGES)
+    sums = [node for node in graph if node.op_type == "Conv" and len(node.inputs) == 4]
+    assert counts["add_in_place"] == len(sums) == 2
+    assert all(not node.outputs[0].shape.has_unknown_dim() for node in sums)
+    assert all(node.outputs[0].shape == node.inputs[3].shape for node in sums)

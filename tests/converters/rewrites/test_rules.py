@@ -19,6 +19,7 @@ from tests.converters.rewrites.networks import (
     norm,
     rewritten,
     shuffle,
+    stem,
     up,
     w,
 )
@@ -192,6 +193,16 @@ RULES = {
         [*IMAGES, floats(0, 4, 6, 8)],
         [lambda x: conv(x, 6)],
         [lambda x: conv(x, 6, stride=2), lambda x: conv(x, 6, 3)],
+    ),
+    "pointwise_by_rows": (
+        [*IMAGES, floats(2, 4, 50, 70)],
+        [lambda x: F.relu(conv(y := stem(x, 48), 48) * 2 + F.tanh(y)), lambda x: conv(stem(x, 48), 20)],
+        [
+            lambda x: conv(stem(x, 48), 20, stride=2),
+            lambda x: conv(stem(x, 400), 20),
+            lambda x: conv(F.tanh(conv(x, 48, 3, stride=8)), 20),
+            lambda x: conv(F.tanh(conv(x, 48, 3, stride=[4, 1])), 20),
+        ],
     ),
     "softmax_over_planes": (
         IMAGES,
