@@ -43,20 +43,21 @@ class Quantizer:
             model.metadata_props[ROWS_KEY] = "false"
         return _serialized(model)
 
-    def with_recheck(self, graph: bytes, allowed: float) -> tuple[bytes, float] | None:
-        """A classifier's `graph` that asks the float32 model about close calls, and the share that are close."""
+    def with_recheck(self, graph: bytes, allowed: float) -> tuple[bytes, float]:
+        """A classifier's `graph`, asking the float32 model about close calls if it must; and their share."""
         exact, rough = (
-            np.concatenate([outputs[0].reshape(-1, outputs[0].shape[-1]) for outputs in self._outputs(model)])
-            for model in (self._float, graph)
+            np.concatenate([outputs[0].reshape(-1, outputs[0].shape[-1]) for outputs in results])
+            for results in (self._exact, self._outputs(graph))
         )
-        if rough.dtype != np.float32 or rough.shape[1] < 2 or len(graph) + len(self._float) > MAX_PROTOBUF_BYTES:
-            return None
-        lead, share = recheck.safe_lead(exact, rough, allowed)
+        has_leads = rough.dtype == np.float32 and rough.shape == exact.shape and len(rough) and rough.shape[1] > 1
+        lead, share = recheck.safe_lead(exact, rough, allowed) if has_leads else (0.0, 0.0)
+        if not share or len(graph) + len(self._float) > MAX_PROTOBUF_BYTES:
+            return graph, 0.0
         return ir.to_proto(recheck.with_recheck(_parsed(graph), self._fresh(), lead)).SerializeToString(), share
 
     def by_sensitivity(self, precision: str, provider: str) -> list[str]:
         """Layers by how much the outputs move when each alone is quantised, the worst first."""
-        names, want = self.layer_names(precision), self._outputs(self._float, _SENSITIVITY_SAMPLES)
+        names, want = self.layer_names(precision), self._exact[:_SENSITIVITY_SAMPLES]
         errors = {
             name: relative_error(want, self._outputs(self.build(precision, provider, {*names} - {name}), len(want)))
             for name in names
@@ -66,6 +67,10 @@ class Quantizer:
     def layer_names(self, precision: str) -> list[str]:
         op_types = ["Conv", "MatMul"] if precision == "int8" else ["MatMul"]
         return list(map(quantization.name_of, quantization.layers(self._fresh().graph, op_types)))
+
+    @functools.cached_property
+    def _exact(self) -> list[list[np.ndarray]]:
+        return self._outputs(self._float)
 
     @functools.cached_property
     def _ranges(self) -> quantization.Ranges:

@@ -27,6 +27,8 @@ _TURNS = 5
 _FLOAT32_ERROR = 1e-3  # What another provider's rounding may add.
 _CLEAR_GAIN = 0.97  # A candidate replaces the default only by more than the noise of timing.
 _FLOAT_SHARES = (1 / 32, 1 / 16, 1 / 8, 1 / 4, 1 / 2)
+_RISKED = 1 / 4  # Of the disagreement allowed. The rest is for what calibration did not show.
+_FEW_RECHECKS = 0.03  # More layers in float32 would cost more than they save.
 
 
 @dataclass
@@ -110,6 +112,9 @@ class _Search:
         self.default = Plan(self._settings.source.digest(), provider, "fp32", self._settings.intra_op_threads)
         reference = self._open(self.default)
         self._want = list(map(reference.run, self._judging))
+        # Neighbours lie closer in a larger collection, so a ranking must also hold among all the samples.
+        self._crowd = self._calibration if metric is metrics.ranking else []
+        self._want_of_crowd = list(map(reference.run, self._crowd))
         self._quantizer: Quantizer | None = None
 
     def require_enough_results(self) -> None:
@@ -145,30 +150,33 @@ class _Search:
             return []
 
         def keeping(layers: list[str]) -> _Candidate:
-            graph = quantizer.build(plan.precision, plan.provider, layers)
-            return self.evaluate(replace(plan, float_layers=layers, graph=graph))
+            graph, share = quantizer.build(plan.precision, plan.provider, layers), 0.0
+            # Among several candidates, one agrees on every judging sample by luck. The leads show its true risk.
+            if self._metric is metrics.top1:
+                graph, share = quantizer.with_recheck(graph, (1 - self._minimum) * _RISKED)
+            return replace(self.evaluate(replace(plan, float_layers=layers, graph=graph)), rechecked=share)
 
-        whole = keeping([])
-        if whole.accurate or whole.failure:
-            return [whole]
-        ranked = quantizer.by_sensitivity(plan.precision, plan.provider)
+        def is_final(candidate: _Candidate) -> bool:
+            return bool(candidate.failure) or (candidate.accurate and candidate.rechecked <= _FEW_RECHECKS)
+
+        tried = [keeping([])]
+        ranked = [] if is_final(tried[0]) else quantizer.by_sensitivity(plan.precision, plan.provider)
         for count in sorted({max(1, int(share * len(ranked))) for share in _FLOAT_SHARES}):
-            if (partial := keeping(ranked[:count])).accurate:
+            if is_final(tried[-1]):
                 break
-        return [whole, partial, *self._rechecking(whole.plan, quantizer)]
-
-    def _rechecking(self, plan: Plan, quantizer: Quantizer) -> list[_Candidate]:
-        # Only the best class is protected, and half of the budget is left for what calibration did not show.
-        made = self._metric is metrics.top1 and quantizer.with_recheck(plan.graph, (1 - self._minimum) / 2)
-        return [replace(self.evaluate(replace(plan, graph=made[0])), rechecked=made[1])] if made else []
+            tried = [tried[0], *(other for other in tried[1:] if other.accurate), keeping(ranked[:count])]
+        return tried
 
     def evaluate(self, plan: Plan) -> _Candidate:
         try:
             model = self._open(plan)
-            got = list(map(model.run, self._judging))
+            got, got_of_crowd = (list(map(model.run, samples)) for samples in (self._judging, self._crowd))
         except (RuntimeError, ValueError) as error:
             return _Candidate(plan, failure=str(error))
         agreement, error_size = self._metric(self._want, got), metrics.relative_error(self._want, got)
+        if self._crowd:
+            in_crowd = self._metric(self._want + self._want_of_crowd, got + got_of_crowd)
+            agreement = min(agreement, in_crowd, key=metrics.expected)
         is_close = error_size <= _FLOAT32_ERROR
         accurate = is_close if plan.precision == "fp32" else metrics.expected(agreement) >= self._minimum
         return _Candidate(plan, model, float(agreement), error_size, accurate)

@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 
 import numpy as np
 import onnx
@@ -12,6 +13,7 @@ from converters.options import ConversionOptions
 from predictor import AnalysisConfig, ModelError, openvino
 from predictor.batching import is_proved
 from predictor.tuning import metrics, search
+from predictor.tuning.int8 import Quantizer
 from predictor.tuning.plan import Plan
 from tests.models import load, python
 from tests.oracle import export, floats, weight
@@ -182,6 +184,8 @@ def test_close_calls_are_rechecked_in_float32(dynamic, tmp_path, monkeypatch):
     def rate(workers, *_):
         return 2 if b"TopK" in workers[0].settings.plan.graph else 1
 
+    rough, with_recheck = [], Quantizer.with_recheck
+    monkeypatch.setattr(Quantizer, "with_recheck", lambda *args: rough.append(args[1]) or with_recheck(*args))
     monkeypatch.setattr(search, "runs_per_second", rate)
     rows, model = 2, export(tmp_path, classifier, floats(2, 16), dynamic=dynamic)
     seen, fresh = ([{"x0": floats(rows, 16, seed=seed)} for seed in range(first, first + 500)] for first in (0, 500))
@@ -189,8 +193,19 @@ def test_close_calls_are_rechecked_in_float32(dynamic, tmp_path, monkeypatch):
     plan.save(tmp_path / "plan.json")
     models = load(model), load(model, ("set_tuning_plan", tmp_path / "plan.json"))
     want, got = ([m.run(x) for x in fresh] for m in models)
-    assert next(row for row in plan.measurements if row["precision"] == "int8")["agreement"] < 0.98
+    unchecked = load(model, ("set_tuning_plan", replace(plan, graph=rough[0])))
+    assert metrics.top1(want, list(map(unchecked.run, fresh))) < 0.98
     assert metrics.top1(want, got) >= 0.99
     is_exact = [np.isclose(a[1], b[1], rtol=1e-5, atol=1e-5).all(1) for a, b in zip(want, got)]
     assert 0.05 < np.mean(is_exact) < 0.9
     assert any(one != other for one, other in is_exact) == bool(dynamic) == is_proved(models[1])
+
+
+@pytest.mark.parametrize(("spread", "holds"), [(0.3, True), (0.02, False)])
+def test_a_ranking_must_hold_among_all_the_samples(spread, holds, tmp_path):
+    model = export(tmp_path, lambda x: x @ weight(floats(16, 16)), floats(1, 16))
+    offsets = np.float32([0, 0.2, 0.6, 1.4])[:, None]  # In fours, of which judging sees only two.
+    rows = [row for seed in range(20) for row in floats(16, seed=seed) + spread * offsets * floats(16, seed=99 + seed)]
+    samples = [{"x0": row[None]} for row in rows]
+    plan = tune(model, samples, min_agreement=0.9, metric="ranking", precisions=["int8"])
+    assert next(row for row in plan.measurements if row["precision"] == "int8")["accurate"] == holds
