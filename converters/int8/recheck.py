@@ -5,6 +5,8 @@ Rounding changes the best class only where the second is close behind, and that 
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -13,13 +15,15 @@ from converters.builder import Builder, Var
 from converters.converted import is_marked_rows_apart
 
 
-def safe_lead(exact: np.ndarray, rough: np.ndarray, allowed: float) -> tuple[float, float]:
+def safe_lead(exact: Sequence[np.ndarray], rough: Sequence[np.ndarray], allowed: float) -> tuple[float, float]:
     """The lead from which at most the `allowed` share of results should be wrong, and the share that is below it.
 
-    The scores are [results, classes]. Few of them do differ, so this weighs every lead against every error.
+    Each sample's scores have the classes last. Few results do differ, so this weighs every lead against every error.
     """
-    pair = np.argsort(rough, axis=1)[:, -2:]
-    leads, true_leads = (np.diff(np.take_along_axis(scores, pair, axis=1)).ravel() for scores in (rough, exact))
+    found = [_leads(*pair) for pair in zip(exact, rough) if _has_leads(*pair)]
+    if not found:
+        return 0.0, 0.0
+    true_leads, leads = np.concatenate(found, axis=1)
     errors, leads = np.sort(np.abs(leads - true_leads)), np.sort(leads)
     risks = (1 - np.searchsorted(errors, leads) / len(errors)) / 2  # Half of the errors only shorten a lead.
     doubtful = int(np.sum(np.cumsum(risks[::-1]) > allowed * len(leads)))
@@ -31,8 +35,8 @@ def with_recheck(rough: ir.Model, exact: ir.Model, lead: float) -> ir.Model:
     g, graph = Builder(), rough.graph
     by_rows = is_marked_rows_apart(rough.metadata_props)
     first = [Var(g, value) for value in graph.outputs]
-    best, _ = g.TopK(first[0], [2], outputs=2)
-    is_doubtful = (~(best[..., 0] - best[..., 1] >= lead)).astype(np.int32)
+    best, _ = g.TopK(first[0], g.Min(first[0].sizes(-1), 2), outputs=2)
+    is_doubtful = (~(best[..., 0] - best[..., -1] >= lead)).astype(np.int32)
 
     def again() -> list[Var]:
         inputs = [Var(g, value) for value in graph.inputs]
@@ -69,3 +73,14 @@ def _move_weights_into(branch: ir.Graph, graph: ir.Graph) -> None:
     for name, value in list(graph.initializers.items()):
         if all(reader.graph is branch for reader in value.consumers()):
             branch.register_initializer(graph.initializers.pop(name))
+
+
+def _has_leads(exact: np.ndarray, rough: np.ndarray) -> bool:
+    is_scores = rough.dtype == np.float32 and rough.ndim > 1 and rough.size > 0 and rough.shape[-1] > 1
+    return is_scores and rough.shape == exact.shape
+
+
+def _leads(exact: np.ndarray, rough: np.ndarray) -> list[np.ndarray]:
+    """Of the best class in `rough` over its second, by each model."""
+    pair = np.argsort(rough)[..., -2:]
+    return [np.diff(np.take_along_axis(scores, pair, axis=-1)).ravel() for scores in (exact, rough)]

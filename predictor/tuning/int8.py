@@ -45,12 +45,8 @@ class Quantizer:
 
     def with_recheck(self, graph: bytes, allowed: float) -> tuple[bytes, float]:
         """A classifier's `graph`, asking the float32 model about close calls if it must; and their share."""
-        exact, rough = (
-            np.concatenate([outputs[0].reshape(-1, outputs[0].shape[-1]) for outputs in results])
-            for results in (self._exact, self._outputs(graph))
-        )
-        has_leads = rough.dtype == np.float32 and rough.shape == exact.shape and len(rough) and rough.shape[1] > 1
-        lead, share = recheck.safe_lead(exact, rough, allowed) if has_leads else (0.0, 0.0)
+        exact, rough = ([outputs[0] for outputs in results] for results in (self._exact, self._outputs(graph)))
+        lead, share = recheck.safe_lead(exact, rough, allowed)
         if not share or len(graph) + len(self._float) > MAX_PROTOBUF_BYTES:
             return graph, 0.0
         return ir.to_proto(recheck.with_recheck(_parsed(graph), self._fresh(), lead)).SerializeToString(), share

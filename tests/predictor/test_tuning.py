@@ -201,7 +201,7 @@ def test_close_calls_are_rechecked_in_float32(dynamic, tmp_path, monkeypatch):
     assert any(one != other for one, other in is_exact) == bool(dynamic) == is_proved(models[1])
 
 
-@pytest.mark.parametrize(("spread", "holds"), [(0.3, True), (0.02, False)])
+@pytest.mark.parametrize(("spread", "holds"), [(0.3, True), (0.005, False)])
 def test_a_ranking_must_hold_among_all_the_samples(spread, holds, tmp_path):
     model = export(tmp_path, lambda x: x @ weight(floats(16, 16)), floats(1, 16))
     offsets = np.float32([0, 0.2, 0.6, 1.4])[:, None]  # In fours, of which judging sees only two.
@@ -209,3 +209,13 @@ def test_a_ranking_must_hold_among_all_the_samples(spread, holds, tmp_path):
     samples = [{"x0": row[None]} for row in rows]
     plan = tune(model, samples, min_agreement=0.9, metric="ranking", precisions=["int8"])
     assert next(row for row in plan.measurements if row["precision"] == "int8")["accurate"] == holds
+
+
+def test_rechecking_the_best_position_in_texts_of_any_length(tmp_path, preferring):
+    preferring("int8")
+    model = export(tmp_path, lambda x: (x @ weight(floats(16, 2)))[:, :, 0], floats(1, 3, 16), dynamic=(0, 1))
+    samples = [{"x0": floats(4, 1, 16, seed=seed) + floats(4, 1 + seed % 7, 16, seed=seed) / 20} for seed in range(200)]
+    plan = tune(model, samples, min_agreement=0.98, metric="top1", precisions=["int8"])
+    first = next(row for row in plan.measurements if row["precision"] == "int8")
+    assert first["accurate"]
+    assert first["rechecked"] > 0.1

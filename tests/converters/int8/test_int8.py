@@ -89,7 +89,7 @@ def test_a_safe_lead_keeps_the_share_of_wrong_results(allowed):
     rng = np.random.default_rng(0)
     exact = rng.normal(0, 1, (2, 20000, 10))
     rough = exact + rng.normal(0, 0.1, exact.shape)
-    lead, share = recheck.safe_lead(exact[0], rough[0], allowed)
+    lead, share = recheck.safe_lead(exact[:1], rough[:1], allowed)
     is_sure = np.diff(np.sort(rough[1])[:, -2:]).ravel() >= lead
     assert 1 - is_sure.mean() == pytest.approx(share, abs=0.01)
     assert allowed / 3 < np.mean(is_sure & (exact[1].argmax(1) != rough[1].argmax(1))) < 1.3 * allowed
