@@ -23,7 +23,8 @@ _MIN_SECONDS = 2.5e-4  # A shorter run is done before another thread has woken.
 _WEIGHT_BYTES_PER_SECOND = 1.5e10  # Of running. Each part reads all the weights, which must not be most of its work.
 _PIECE_BYTES = 2**20  # Of images. The feature maps of much more than this do not stay in the processor's cache.
 _JOINED_BYTES_PER_SECOND = 4e8  # Of running. Copying that much takes a few percent of the time.
-_RUNS_BEFORE = 2  # A short-lived process should not pay for more sessions.
+# Of slow runs. A short-lived process should not pay for more sessions, and a model's first runs are always slow.
+_RUNS_BEFORE, _SECONDS_BEFORE = 2, 0.02
 
 Run = Callable[..., list[Any]]
 
@@ -35,7 +36,7 @@ class BatchSplitter:
         self._whole, self._single, self._threads = whole, single, threads
         self._helpers: list[threading.Thread] = []
         self._min_seconds = max(_MIN_SECONDS, weight_bytes / _WEIGHT_BYTES_PER_SECOND)
-        self._min_input_bytes = math.inf  # Of batches that have been seen to take that long.
+        self._quick_bytes, self._slow_bytes = 0, math.inf  # Of the largest quick batch, and the smallest slow one.
         self._suitable_runs = 0
         self._busy = threading.Lock()
         self._jobs: queue.SimpleQueue[Any] = queue.SimpleQueue()
@@ -43,27 +44,26 @@ class BatchSplitter:
 
     def run(self, names: list[str], feeds: dict[str, Any], options: Any) -> list[Any]:
         rows, size = _rows_and_bytes(feeds)
-        if rows < 2 or not size:
+        if rows < 2 or size <= self._quick_bytes:
             return self._whole(names, feeds, options)
-        start = time.perf_counter()
-        if size >= self._min_input_bytes:
+        if size >= self._slow_bytes:
             with contextlib.suppress(Exception):  # The whole batch then gives its own answer, or its own error.
                 step = max(1, _PIECE_BYTES * rows // size) if any(x.ndim > 3 for x in feeds.values()) else rows
                 parts = self._in_parts(names, feeds, options, rows, step)
-                if time.perf_counter() - start < self._min_seconds / 3:  # The slow runs were a passing delay.
-                    self._min_input_bytes, self._suitable_runs = math.inf, 0
                 return parts[0] if len(parts) == 1 else [np.concatenate(pieces) for pieces in zip(*parts)]
+        start = time.perf_counter()
         outputs = self._whole(names, feeds, options)
-        if (seconds := time.perf_counter() - start) >= self._min_seconds:
-            self._note_slow_run(size, seconds, sum(x.nbytes for x in outputs))
+        self._learn(size, time.perf_counter() - start, sum(x.nbytes for x in outputs))
         return outputs
 
-    def _note_slow_run(self, input_bytes: int, seconds: float, output_bytes: int) -> None:
+    def _learn(self, input_bytes: int, seconds: float, output_bytes: int) -> None:
+        if seconds < self._min_seconds:
+            self._quick_bytes, self._suitable_runs = input_bytes, 0
         # Joining the parts' results is a copy, which must be small beside the run.
-        if output_bytes <= max(input_bytes / 2, seconds * _JOINED_BYTES_PER_SECOND):
+        elif output_bytes <= max(input_bytes / 2, seconds * _JOINED_BYTES_PER_SECOND):
             self._suitable_runs += 1
-            if self._suitable_runs >= _RUNS_BEFORE:
-                self._min_input_bytes = min(self._min_input_bytes, input_bytes)
+            if self._suitable_runs >= max(_RUNS_BEFORE, _SECONDS_BEFORE / seconds):
+                self._slow_bytes = min(self._slow_bytes, input_bytes)
 
     def _in_parts(self, names: list[str], feeds: dict[str, Any], options: Any, rows: int, step: int) -> list[list[Any]]:
         """The results of each piece of `step` rows or fewer."""

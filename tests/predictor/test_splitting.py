@@ -59,13 +59,14 @@ def test_large_weights_get_more_sessions_only_if_those_share_them(is_copied, tmp
 @pytest.mark.parametrize(
     ("weight_bytes", "runs", "parts"),
     [
-        (0, [(4, 1e-2)] * 3, [1, 1, 2]),
-        (0, [(4, 1e-2), (4, 1e-5), (4, 1e-5)], [1, 1, 1]),
-        (10**9, [(4, 1e-2)] * 3, [1, 1, 1]),
-        (0, [(4, 1e-2), (4, 1e-2), (2, 1e-5), (8, 1e-2)], [1, 1, 1, 2]),
-        (0, [(4, 1e-2), (4, 1e-2), (4, 1e-6), (4, 1e-6)], [1, 1, 2, 1]),
+        (0, [(4, 0.02)] * 3, [1, 1, 2]),
+        (0, [(4, 0.006)] * 5, [1, 1, 1, 1, 2]),
+        (0, [(4, 0.05), (4, 1e-3), (4, 1e-5), (4, 1e-5)], [1, 1, 1, 1]),
+        (0, [(4, 1e-5), *[(4, 0.02)] * 3], [1, 1, 1, 1]),
+        (10**9, [(4, 0.02)] * 3, [1, 1, 1]),
+        (0, [(4, 0.02), (4, 0.02), (2, 1e-5), (8, 0.02)], [1, 1, 1, 2]),
     ],
-    ids=["slow", "slow_only_at_first", "mostly_reading_weights", "by_size", "a_passing_delay"],
+    ids=["slow", "less_slow", "slow_only_at_first", "a_passing_delay", "mostly_reading_weights", "by_size"],
 )
 def test_when_a_batch_is_split(weight_bytes, runs, parts, monkeypatch):
     calls, counts = [], []

@@ -146,10 +146,9 @@ class BlockedLayout:
         if node.op_type == "BatchNormalization":
             return None
         left, right = self._twin(node[0]), self._twin(node[1])
-        if node.op_type == "Div" and not (
-            left and not left.has_filler and right and isinstance(right.origin, EveryLane)
-        ):
-            return None  # Filler may be zero.
+        is_all_real = left and not left.has_filler and right and isinstance(right.origin, EveryLane)
+        if node.op_type == "Div" and not is_all_real:  # Filler may be zero.
+            return None
         if (left is None) != (right is None) and (gate := self._plain_gate(g, node[1 if left else 0], left or right)):
             left, right = left or gate, right or gate
         if not left or not right:
@@ -183,7 +182,6 @@ class BlockedLayout:
 
     def _gated(self, g: Builder, node: Node, x: Blocked, gate: Blocked) -> Blocked:
         """Squeeze-and-excite's product."""
-
         extent = x.extent if _same_batch(x, gate) else (extent_of(node.out)[0], *x.extent[1:])
 
         def broadcast() -> list[Var]:

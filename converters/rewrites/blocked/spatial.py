@@ -87,11 +87,9 @@ def reshape(g: Builder, node: Node, x: Blocked) -> Blocked | None:
     if not keeps_batch or node.out.shape[1] != len(x.positions):
         return None
     extent = x.extent[0], *_sizes_in(node[1], node)
-    return (
-        x
-        if extent == x.extent
-        else x.holding(node.on(x.var(g), g.ints(node[1][:1], x.width, node[1][2:])), extent=extent)
-    )
+    if extent == x.extent:
+        return x
+    return x.holding(node.on(x.var(g), g.ints(node[1][:1], x.width, node[1][2:])), extent=extent)
 
 
 def depth_to_space(g: Builder, node: Node, x: Blocked) -> Blocked | None:

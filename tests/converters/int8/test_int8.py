@@ -87,8 +87,8 @@ def test_balancing_keeps_the_answer(network, passes, tmp_path):
 @pytest.mark.parametrize("allowed", [0.002, 0.02])
 def test_a_safe_lead_keeps_the_share_of_wrong_results(allowed):
     rng = np.random.default_rng(0)
-    exact = rng.normal(0, 1, (2, 20000, 10))
-    rough = exact + rng.normal(0, 0.1, exact.shape)
+    exact = rng.normal(0, 1, (2, 20000, 10)).astype("f")
+    rough = exact + rng.normal(0, 0.1, exact.shape).astype("f")
     lead, share = recheck.safe_lead(exact[:1], rough[:1], allowed)
     is_sure = np.diff(np.sort(rough[1])[:, -2:]).ravel() >= lead
     assert 1 - is_sure.mean() == pytest.approx(share, abs=0.01)
