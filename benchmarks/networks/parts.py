@@ -58,7 +58,8 @@ def conv(
     inputs: int, outputs: int, size: int = 1, stride: int = 1, groups: int = 1, act: Activation = nn.Identity
 ) -> nn.Layer:
     layer = nn.Conv2D(inputs, outputs, size, stride, size // 2, groups=groups, bias_attr=False)
-    return nn.Sequential(layer, nn.BatchNorm2D(outputs), act())
+    # Centred on its activations' bends, a deep untrained network magnifies rounding until no two engines agree.
+    return nn.Sequential(layer, nn.BatchNorm2D(outputs, bias_attr=nn.initializer.Constant(1.0)), act())
 
 
 def depthwise(width: int, size: int, stride: int = 1, act: Activation = nn.Identity) -> nn.Layer:
