@@ -122,7 +122,7 @@ def test_work_grows_in_proportion_to_the_operators(tmp_path):
 
 
 def test_a_model_past_the_protobuf_limit_is_written_with_external_data(dense, tmp_path, monkeypatch):
-    monkeypatch.setattr(packing, "_MAX_PROTOBUF_BYTES", 1000)
+    monkeypatch.setattr(packing, "MAX_PROTOBUF_BYTES", 1000)
     paths = packing.save(conversion.convert(find_model(dense), ConversionOptions()), tmp_path / "m.onnx")
     assert [path.name for path in paths] == ["m.onnx.data", "m.onnx"]
     np.testing.assert_allclose(load(tmp_path).run([X])[0], dense_answer(X), atol=1e-5)

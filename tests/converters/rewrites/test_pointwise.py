@@ -37,7 +37,7 @@ CASES = {
         [(16, 64), (16, 80)],
     ),
     "parts": (lambda x: conv(paddle.concat([stem(x, 64), stem(x, 80)], axis=1), 16), [(16, 64), (16, 80)]),
-    "narrow_parts": (lambda x: conv(paddle.concat([stem(x, 5), stem(x, 6)], axis=1), 96), [(96, 32)]),
+    "narrow_parts": (lambda x: conv(paddle.concat([stem(x, 16), stem(x, 15)], axis=1), 96), [(96, 32)]),
     "joined_anyway": (lambda x: (conv(y := paddle.concat([stem(x, 64), stem(x, 80)], axis=1), 16), y), [(16, 144)]),
     "two_in_a_row": (lambda x: conv(conv(stem(x, 32), 64), 48), [(48, 32)]),
     "bottleneck": (lambda x: conv(conv(stem(x, 64), 16), 80), [(16, 64), (80, 16)]),
