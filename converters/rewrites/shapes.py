@@ -68,6 +68,8 @@ def share_sizes(graph: ir.Graph) -> int:
             value = raw.outputs[0]
             if raw.op_type not in ARRANGING or value.shape is None or not (held := sizes.held_in(Var(g, value))):
                 continue
+            if any(isinstance(item, ir.Value) for item in held):  # Not a size: a cast on the way may have cut it short.
+                continue
             if (first := known.setdefault((value.dtype, len(value.shape), *held), value)) is not value:
                 value.replace_all_uses_with(first)
                 count += 1

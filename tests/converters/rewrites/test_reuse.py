@@ -73,3 +73,11 @@ def test_equal_sizes_are_worked_out_once(tmp_path):
     ]
     _, graph = rewritten(tmp_path, network, inputs)
     assert count(graph, "Shape") == 2  # Of the input, and of what it broadcasts to.
+
+
+def test_a_number_cut_short_is_not_taken_for_itself(tmp_path):
+    def network(x):
+        return x.reshape([]), x.astype("int32").astype("int64").reshape([])
+
+    _, graph = rewritten(tmp_path, network, [np.array([2**32 + 5])], dynamic=[()])
+    assert [y.item() for y in session_for(graph).run(None, {"x0": np.array([2**32 + 5])})] == [2**32 + 5, 5]
