@@ -32,8 +32,7 @@ def quiet_options(libraries: Sequence[Path] = (), threads: int = 1) -> ort.Sessi
 def open_session(
     graph: Buffer | Path, weights: Buffer, options: ort.SessionOptions, providers: Sequence[Any] | None = (CPU,)
 ) -> ort.InferenceSession:
-    is_mapped = isinstance(weights, memoryview) and isinstance(weights.obj, mmap.mmap)
-    if weights and not is_mapped and np.frombuffer(weights, np.uint8).ctypes.data % ALIGNMENT == 0:
+    if is_read_in_place(weights):
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     if weights:
         options.add_external_initializers_from_files_in_memory([WEIGHTS_FILE], [weights], [len(weights)])
@@ -42,9 +41,18 @@ def open_session(
     forks.protect(session)
     session._model_bytes = None  # A second copy of the model, kept only to retry on another provider.
     session._weights = weights
-    if is_mapped and hasattr(mmap, "MADV_DONTNEED"):  # The session has its own copy now.
+    if _is_mapped(weights) and hasattr(mmap, "MADV_DONTNEED"):  # The session has its own copy now.
         weights.obj.madvise(mmap.MADV_DONTNEED)  # type: ignore[union-attr]
     return session
+
+
+def is_read_in_place(weights: Buffer) -> bool:
+    """Otherwise each session copies them all."""
+    return bool(weights) and not _is_mapped(weights) and np.frombuffer(weights, np.uint8).ctypes.data % ALIGNMENT == 0
+
+
+def _is_mapped(weights: Buffer) -> bool:
+    return isinstance(weights, memoryview) and isinstance(weights.obj, mmap.mmap)
 
 
 def trim_heap() -> None:

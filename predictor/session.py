@@ -74,7 +74,9 @@ def _open_lane(model: ConvertedModel, settings: Settings, own_arena: bool) -> or
 
 def _splitter_for(model: Model, settings: Settings, session: ort.InferenceSession) -> BatchSplitter | None:
     threads = settings.intra_op_threads
-    if not isinstance(model, ConvertedModel) or not can_share_weights(model.copied_bytes):
+    if not isinstance(model, ConvertedModel):
+        return None
+    if not can_share_weights(model.copied_bytes if runtime.is_read_in_place(model.weights) else len(model.weights)):
         return None
     if (
         settings.target != "cpu"
