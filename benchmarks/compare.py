@@ -41,8 +41,7 @@ def contenders(folder: Path, inputs: list[Feeds], scratch: Path) -> list[Contend
     source = find_model(folder)
     assert isinstance(source, PaddleSource)
     onnx = str(stock_onnx(source, scratch / "stock.onnx"))
-    first, *others = ({name: list(array.shape) for name, array in feeds.items()} for feeds in inputs)
-    shapes = first if all(other == first for other in others) else {}
+    shapes = {name: list(array.shape) for name, array in inputs[0].items()} if len(inputs) == 1 else {}
     # OpenVINO reads .pdmodel files itself, and PIR models only by way of ONNX.
     readable = source.program_name if source.program_name.endswith(".pdmodel") else onnx
     return [

@@ -64,7 +64,7 @@ def balance(graph: ir.Graph, peaks: Mapping[ir.Value, np.ndarray]) -> None:
 def _divided(graph: ir.Graph, stream: Stream, value: ir.Value, scale: np.ndarray) -> list[tuple[Replace, ir.Node]]:
     """Divides a source, and multiplies again for readers outside the stream. Returns how to fold that into layers."""
     g, uses = Builder(), list(value.uses())
-    x, is_source = Var(g, value), value in stream.sources
+    x, is_source = Var(g, value), value.producer() not in stream.inner
     factors = per_channel(scale, x.rank) if stream.axis == 1 else scale
     quiet = x * (1 / factors) if is_source else x
     folds = [(fold_into_previous_conv.replace, raw) for raw in g.nodes]

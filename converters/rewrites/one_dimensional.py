@@ -7,6 +7,7 @@ import numpy as np
 from converters.builder import Builder, Var
 from converters.rewrites.affine import AFFINE_OPS
 from converters.rewrites.engine import Node, maker, rule
+from converters.rewrites.sizes import BROADCASTING
 from converters.rewrites.upsampling import ACTIVATIONS
 
 _HEIGHT = 2
@@ -24,7 +25,7 @@ def _image_of(x: Var) -> Var | None:
 
 @rule(*ACTIVATIONS, *AFFINE_OPS, "Concat")
 def squeeze_later(g: Builder, node: Node) -> Var | None:
-    is_variadic = node.op_type in ("Add", "Sub", "Mul", "Div", "Concat")
+    is_variadic = node.op_type in (*BROADCASTING, "Concat")
     operands = [x for x in node.inputs[: None if is_variadic else 1] if x is not None]
     images = {x.value: _image_of(x) for x in operands if x.const is None}
     if not images or None in images.values() or node.out.rank != 3 or len(node.raw.outputs) > 1:

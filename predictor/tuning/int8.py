@@ -53,7 +53,7 @@ class Quantizer:
 
     def by_sensitivity(self, precision: str, provider: str) -> list[str]:
         """Layers by how much the outputs move when each alone is quantised, the worst first."""
-        names, want = self.layer_names(precision), self._exact[:_SENSITIVITY_SAMPLES]
+        names, want = self.layer_names(precision), self._outputs(self._float, _SENSITIVITY_SAMPLES)
         errors = {
             name: relative_error(want, self._outputs(self.build(precision, provider, {*names} - {name}), len(want)))
             for name in names
