@@ -18,6 +18,9 @@ from converters.converted import ALIGNMENT, WEIGHTS_FILE, Buffer
 
 CPU = "CPUExecutionProvider"
 BFLOAT16_CODE = 16  # In ONNX's TensorProto.
+CHECK_MARK = "check: "  # In the name of a node that fails on purpose, before its reason.
+# The first merges reshapes, and so drops checks. The second's fused kernel is several times slower on a CPU.
+_UNWANTED_OPTIMIZERS = "ReshapeFusion;SkipLayerNormFusion"
 
 
 def quiet_options(libraries: Sequence[Path] = (), threads: int = 1) -> ort.SessionOptions:
@@ -32,6 +35,7 @@ def quiet_options(libraries: Sequence[Path] = (), threads: int = 1) -> ort.Sessi
 def open_session(
     graph: Buffer | Path, weights: Buffer, options: ort.SessionOptions, providers: Sequence[Any] | None = (CPU,)
 ) -> ort.InferenceSession:
+    options.add_session_config_entry("optimization.disable_specified_optimizers", _UNWANTED_OPTIMIZERS)
     if is_read_in_place(weights):
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     if weights:
@@ -63,6 +67,8 @@ def trim_heap() -> None:
 
 def summary(error: Exception) -> str:
     """One line of an engine's message, without its C++ stack and source paths."""
+    if checks := re.findall(rf"Name:'([^']*)/{CHECK_MARK}(.*?)~\d+' Status", str(error)):
+        return "in {}, {}".format(*checks[-1])
     text = str(error).rpartition("Error Message Summary:")[2]
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ :", "", text)
     text = re.sub(r"\(at /\S+\)|\[Hint:.*|-{5,}|/\S+\.(?:cc|h):\d+.*?\) (?=[\w(])", "", text)

@@ -48,8 +48,6 @@ def session_options(settings: Settings, own_arena: bool = False) -> ort.SessionO
     options.enable_mem_pattern = False  # It doubles the memory held, and keeps a plan for every shape ever seen.
     for pool in ("intra_op", "inter_op"):
         options.add_session_config_entry(f"session.{pool}.spin_duration_us", str(_SPIN_MICROSECONDS))
-    if not settings.gpu.enabled:  # On a CPU the fused kernel takes several times as long as its two parts.
-        options.add_session_config_entry("optimization.disable_specified_optimizers", "SkipLayerNormFusion")
     options.add_session_config_entry("session.force_spinning_stop", "1")
     if not own_arena:
         arena.serve(options)

@@ -8,11 +8,10 @@ from pathlib import Path
 import numpy as np
 import onnx
 import onnx_ir as ir
-import onnxruntime as ort
 import paddle
 import pytest
 
-from converters import graphs
+from converters import graphs, runtime
 from converters.assembly import Assembler, Blocked
 from converters.errors import ChildDiedError
 from converters.files import find_model
@@ -22,7 +21,6 @@ from converters.lowerings.releases import paddle_before
 from converters.native import run_fresh
 from converters.program import parse_program
 from converters.repairs import repair
-from converters.verification.compare import compare
 
 
 def floats(*shape, low=-2.0, high=2.0, dtype="float32", seed=0):
@@ -143,15 +141,42 @@ def plain_graph(folder, overrides=None):
 def session_for(graph):
     proto = ir.to_proto(graphs.finish(graph))
     onnx.checker.check_model(proto)
-    options = ort.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return ort.InferenceSession(proto.SerializeToString(), options, providers=["CPUExecutionProvider"])
+    return runtime.open_session(proto.SerializeToString(), b"", runtime.quiet_options())
+
+
+# Written out here, so that loosening the product's tolerance cannot loosen the tests'.
+# For each dtype: a share of the value itself, and a share of the largest value in its tensor.
+BOUNDS = {
+    "float16": (1e-2, 1e-3), "bfloat16": (5e-2, 5e-3),
+    "float32": (1e-3, 1e-4), "complex64": (1e-3, 1e-4),
+    "float64": (1e-6, 1e-7), "complex128": (1e-6, 1e-7),
+}  # fmt: skip
+
+
+def difference(got, want):
+    """How `got` is another answer than `want`, or nothing."""
+    if (got.dtype, got.shape) != (want.dtype, want.shape):
+        return f"{got.dtype}{list(got.shape)} for {want.dtype}{list(want.shape)}"
+    if want.dtype.name in BOUNDS:
+        relative, of_largest = BOUNDS[want.dtype.name]
+        got, want = (x.astype(np.complex128 if want.dtype.kind == "c" else np.float64) for x in (got, want))
+        sizes = np.where(np.isfinite(want), np.abs(want), 0)
+        largest = sizes.max(initial=0)
+        if (
+            want.ndim == 2 and want.shape[0] > 1 and want.shape[1] <= 12
+        ):  # A table, whose columns have their own scales.
+            largest = np.maximum(sizes.max(axis=0), largest / 100)
+        with np.errstate(all="ignore"):
+            wrong = ~np.isclose(got, want, rtol=relative, atol=of_largest * largest, equal_nan=True)
+    else:
+        wrong = got != want
+    return f"{wrong.sum()} of {wrong.size} differ: {got[wrong][:3]} for {want[wrong][:3]}" if wrong.any() else ""
 
 
 def assert_same(got, want):
     assert len(got) == len(want)
     for index, (ours, theirs) in enumerate(zip(got, want)):
-        problem = compare(ours, theirs).problem
+        problem = difference(ours, theirs)
         assert not problem, f"output {index}: {problem}\nours:\n{ours}\nPaddle's:\n{theirs}"
 
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.checks import failing_if
 from converters.lowerings.diagonals import diagonal
 from converters.lowerings.operands import broadcast_sizes
 from converters.lowerings.products import transposed
 from converters.lowerings.registry import lowering
-from converters.lowerings.searching import failing_if
 
 
 def _positions(g: Builder, x: Var) -> tuple[Var, Var]:
@@ -94,7 +94,7 @@ def solve(g: Builder, x: Var, y: Var) -> Var:
     x, y = _with_common_batch(g, x, y[:, None] if is_vector else y)
     size = x.size(-1)
     packed, _ = _eliminate(g, g.Concat(x, y, axis=-1))
-    triangle = failing_if(g, g.Equal(_main_diagonal(g, packed), 0), packed[..., :size])
+    triangle = failing_if(g, g.Equal(_main_diagonal(g, packed), 0), packed[..., :size], "a matrix is singular")
     result = _substitute(g, triangle, packed[..., size:], upper=True)
     return result[..., 0] if is_vector else result
 
@@ -157,7 +157,7 @@ def cholesky(g: Builder, x: Var, *, upper: bool) -> Var:
         return [g.Where(g.Equal(columns, k), column, matrix - column * transposed(column))]
 
     lower = g.loop(step, [x], count=x.size(-1))[0].hint(x.shape)
-    lower = failing_if(g, ~(_main_diagonal(g, lower) > 0), lower)
+    lower = failing_if(g, ~(_main_diagonal(g, lower) > 0), lower, "a matrix is not positive definite")
     return transposed(lower) if upper else lower
 
 

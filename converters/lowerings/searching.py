@@ -12,16 +12,12 @@ import math
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.checks import failing_if
 from converters.lowerings.cumulative import cummax
 from converters.lowerings.operands import flattened
 from converters.lowerings.reductions import Axis, as_rows, reduced_axes, total
 from converters.lowerings.registry import lowering
 from converters.lowerings.unary import is_integral, isnan
-
-
-def failing_if(g: Builder, faults: Var, x: Var) -> Var:
-    """`x`, but the run fails if any of `faults` is true. Stands in for an error that Paddle's kernel raises."""
-    return g.Gather(x.unsqueeze(0), total(g, faults))  # ONNX has no assertion; an index out of range serves.
 
 
 def _one_axis(g: Builder, x: Var, axis: Var | int) -> int:
@@ -150,7 +146,7 @@ def _tally(g: Builder, bins: Var, weights: Var | None, length: Var | int) -> Var
 
 @lowering("bincount")
 def bincount(g: Builder, x: Var, weights: Var | None, minlength: Var) -> Var:
-    x = failing_if(g, x < 0, x.astype(np.int64))
+    x = failing_if(g, x < 0, x.astype(np.int64), "a value to count is negative")
     if weights is not None and weights.dtype != np.float32:
         weights = weights.astype(np.float64)
     return _tally(g, x, weights, g.ReduceMax(g.ints(x + 1, minlength), keepdims=0))

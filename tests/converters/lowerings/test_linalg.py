@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from paddle import _C_ops, linalg
 
 from tests.oracle import case, check, export, floats, plain_graph, session_for, since
@@ -63,5 +63,5 @@ def test_matches_paddle(row):
 @pytest.mark.parametrize("function", [linalg.inv, linalg.cholesky])
 def test_a_singular_matrix_fails_as_in_paddle(tmp_path, function):
     session = session_for(plain_graph(export(tmp_path, function, SINGULAR)))
-    with pytest.raises(InvalidArgument, match=r"inverse|cholesky"):
+    with pytest.raises(Fail, match="a matrix is"):
         session.run(None, {"x0": SINGULAR})

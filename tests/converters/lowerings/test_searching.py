@@ -1,7 +1,7 @@
 import numpy as np
 import paddle
 import pytest
-from onnxruntime.capi.onnxruntime_pybind11_state import InvalidArgument
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 from paddle import _C_ops as ops
 
 from tests.oracle import case, check, export, floats, ints, plain_graph, session_for, since
@@ -87,5 +87,5 @@ def test_matches_paddle(row):
 
 def test_negative_bins_fail_as_in_paddle(tmp_path):
     session = session_for(plain_graph(export(tmp_path, paddle.bincount, ints(3))))
-    with pytest.raises(InvalidArgument, match="bincount"):
+    with pytest.raises(Fail, match="is negative"):
         session.run(None, {"x0": np.array([2, -1])})
