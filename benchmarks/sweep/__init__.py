@@ -1,0 +1,1 @@
+"""Runs small models on empty, too-small and extreme inputs, beside Paddle."""
