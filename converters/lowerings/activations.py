@@ -10,11 +10,27 @@ from converters.builder import Builder, Var
 from converters.errors import Decline
 from converters.lowerings.registry import lowering
 from converters.lowerings.special import erf
+from converters.lowerings.unary import clipped_logits, floating
 from converters.lowerings.windows import along
 from converters.program import Op
 
-_LOG_SOFTMAX_FLOOR = -64.0  # Paddle's CPU kernels raise a logit that is further than this below the largest.
 _SOFTPLUS_IS_LINEAR = 20.0  # Beyond this, softplus(x) equals x in float32.
+
+
+@lowering("sigmoid")
+def sigmoid(g: Builder, x: Var) -> Var:
+    """ONNX Runtime's Sigmoid has an absolute error near 1e-7, which leaves small results no correct digit."""
+    return g.Reciprocal(g.Exp(-floating(x)) + 1)
+
+
+@lowering("silu", "swish")
+def silu(g: Builder, x: Var) -> Var:
+    return x * sigmoid(g, x).astype(x.dtype)
+
+
+@lowering("relu6")
+def relu6(g: Builder, x: Var) -> Var:
+    return g.Clip(x, 0, 6)
 
 
 @lowering("hardtanh")
@@ -35,7 +51,7 @@ def hardswish(g: Builder, x: Var) -> Var:
 @lowering("swiglu")
 def swiglu(g: Builder, x: Var, y: Var | None) -> Var:
     gate, value = g.Split(x, axis=-1, num_outputs=2, outputs=2) if y is None else (x, y)
-    return gate * g.Sigmoid(gate) * value
+    return silu(g, gate) * value
 
 
 @lowering("gelu")
@@ -119,9 +135,20 @@ def hardshrink(g: Builder, x: Var, *, threshold: float) -> Var:
     return x * (g.Abs(x) >= threshold).astype(x.dtype)
 
 
+@lowering("softshrink")
+def softshrink(g: Builder, x: Var, *, threshold: float) -> Var:
+    """Paddle multiplies by masks, here and in `thresholded_relu`, so an infinity times 0 gives NaN."""
+    return (x - threshold) * (x > threshold).astype(x.dtype) + (x + threshold) * (x < -threshold).astype(x.dtype)
+
+
+@lowering("tanh_shrink")
+def tanh_shrink(g: Builder, x: Var) -> Var:
+    return x - g.Tanh(x)
+
+
 @lowering("thresholded_relu")
 def thresholded_relu(g: Builder, x: Var, *, threshold: float, value: float = 0.0) -> Var:
-    return g.Where(x <= threshold, value, x)
+    return x * (x > threshold).astype(x.dtype) + (x <= threshold).astype(x.dtype) * value
 
 
 @lowering("maxout")
@@ -135,7 +162,7 @@ def maxout(g: Builder, x: Var, *, groups: int, axis: int) -> Var:
 def log_softmax(g: Builder, x: Var, *, axis: int) -> Var:
     if x.rank == 0:
         return g.const(0, x.dtype)
-    return g.LogSoftmax(g.Clip(x - g.ReduceMax(x, [axis]), _LOG_SOFTMAX_FLOOR), axis=axis)
+    return g.LogSoftmax(clipped_logits(g, x, axis), axis=axis)
 
 
 @lowering("gumbel_softmax")

@@ -8,6 +8,7 @@ import numpy as np
 
 from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.lowerings.activations import sigmoid
 from converters.lowerings.registry import lowering
 
 
@@ -132,31 +133,26 @@ def yolo_box(
     count, images, cells = len(anchors) // 2, x.size(0), x.size(2) * x.size(3)
     # [image, anchor, field, cell] keeps the long axis innermost until the end.
     fields = (x[:, count:] if iou_aware else x).reshape(images, count, class_num + 5, cells)
-    confidence = _logistic(g, fields[:, :, 4:5])
+    confidence = sigmoid(g, fields[:, :, 4:5])
     if iou_aware:
-        quality = _logistic(g, x[:, :count].reshape(images, count, 1, cells))
+        quality = sigmoid(g, x[:, :count].reshape(images, count, 1, cells))
         factor = np.array(iou_aware_factor, x.dtype)
         confidence = g.Pow(confidence, 1 - factor) * g.Pow(quality, factor)
     is_dropped = confidence < conf_thresh
     extent = image_size[:, ::-1].astype(x.dtype)[:, None, :, None]
     grid = _width_and_height(g, x, x.dtype)[:, None]
     corner = _cells(g, x).reshape(cells, 2).transpose(1, 0)
-    centre = (corner + g.Sigmoid(fields[:, :, :2]) * scale_x_y + (1 - scale_x_y) / 2) * extent / grid
+    centre = (corner + sigmoid(g, fields[:, :, :2]) * scale_x_y + (1 - scale_x_y) / 2) * extent / grid
     half = g.Exp(fields[:, :, 2:4]) * np.reshape(anchors, (-1, 2, 1)) * extent / (grid * (2 * downsample_ratio))
     low, high = centre - half, centre + half
     if clip_bbox:
         low, high = g.Max(low, 0), g.Min(high, extent - 1)
     boxes = g.Where(is_dropped, 0, g.Concat(low, high, axis=2))
-    scores = g.Sigmoid(fields[:, :, 5:]) * g.Where(is_dropped, 0, confidence)
+    scores = sigmoid(g, fields[:, :, 5:]) * g.Where(is_dropped, 0, confidence)
     return (
         boxes.transpose(0, 1, 3, 2).reshape(images, cells * count, 4),
         scores.transpose(0, 1, 3, 2).reshape(images, cells * count, class_num),
     )
-
-
-def _logistic(g: Builder, x: Var) -> Var:
-    """ONNX Runtime's Sigmoid has an absolute error that a root of a small value would magnify."""
-    return g.Reciprocal(g.Exp(-x) + 1)
 
 
 def _width_and_height(g: Builder, x: Var, dtype: np.dtype) -> Var:

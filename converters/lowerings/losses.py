@@ -7,6 +7,7 @@ import numpy as np
 from converters.builder import Builder, Var
 from converters.lowerings.activations import log_softmax, softplus
 from converters.lowerings.registry import lowering
+from converters.lowerings.unary import log
 
 _LOG_OF_ZERO = -1e20  # What Paddle's cross entropy takes it to be.
 _BCE_LOG_FLOOR = -100.0
@@ -16,7 +17,7 @@ _BCE_LOG_FLOOR = -100.0
 def cross_entropy(
     g: Builder, x: Var, label: Var, *, soft_label: bool, use_softmax: bool, ignore_index: int, axis: int
 ) -> tuple[Var, Var]:
-    logs = log_softmax(g, x, axis=axis) if use_softmax else g.Clip(g.Log(x), _LOG_OF_ZERO)
+    logs = log_softmax(g, x, axis=axis) if use_softmax else g.Clip(log(g, x), _LOG_OF_ZERO)
     probabilities = g.Exp(logs) if use_softmax else x
     if soft_label:
         return probabilities, -g.ReduceSum(label * logs, [axis])
@@ -45,7 +46,7 @@ def nll_loss(
 
 @lowering("bce_loss")
 def bce_loss(g: Builder, x: Var, label: Var) -> Var:
-    return (label - 1) * g.Clip(g.Log(1 - x), _BCE_LOG_FLOOR) - label * g.Clip(g.Log(x), _BCE_LOG_FLOOR)
+    return (label - 1) * g.Clip(g.Log(1 - x), _BCE_LOG_FLOOR) - label * g.Clip(log(g, x), _BCE_LOG_FLOOR)
 
 
 @lowering("sigmoid_cross_entropy_with_logits")

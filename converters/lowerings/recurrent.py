@@ -9,6 +9,7 @@ import numpy as np
 
 from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.lowerings.activations import sigmoid
 from converters.lowerings.registry import lowering
 
 
@@ -23,14 +24,14 @@ class _Weights(NamedTuple):
 
 def _lstm_cell(g: Builder, from_input: Var, from_hidden: Var, hidden: Var, cell: Var) -> list[Var]:
     admit, forget, candidate, emit = g.Split(from_input + from_hidden, axis=1, num_outputs=4, outputs=4)
-    cell = g.Sigmoid(forget) * cell + g.Sigmoid(admit) * g.Tanh(candidate)
-    return [g.Sigmoid(emit) * g.Tanh(cell), cell]
+    cell = sigmoid(g, forget) * cell + sigmoid(g, admit) * g.Tanh(candidate)
+    return [sigmoid(g, emit) * g.Tanh(cell), cell]
 
 
 def _gru_cell(g: Builder, from_input: Var, from_hidden: Var, hidden: Var) -> list[Var]:
     x, h = (g.Split(gates, axis=1, num_outputs=3, outputs=3) for gates in (from_input, from_hidden))
-    candidate = g.Tanh(x[2] + g.Sigmoid(x[0] + h[0]) * h[2])
-    return [(hidden - candidate) * g.Sigmoid(x[1] + h[1]) + candidate]
+    candidate = g.Tanh(x[2] + sigmoid(g, x[0] + h[0]) * h[2])
+    return [(hidden - candidate) * sigmoid(g, x[1] + h[1]) + candidate]
 
 
 class _Mode(NamedTuple):

@@ -13,6 +13,13 @@ from converters.lowerings.registry import lowering
 
 Function = Callable[[Builder, Var], Var]
 
+_LOGIT_FLOOR = -64.0  # Paddle's CPU softmax raises a logit that is further than this below the largest.
+# Through these, a probability of 0 in the first operand can stay 0.
+_KEEPS_ZEROS = (
+    "Cast", "Gather", "GatherElements", "GatherND", "ReduceMean", "ReduceMin", "ReduceSum", "Reshape", "Slice",
+    "Squeeze", "Transpose", "Unsqueeze",
+)  # fmt: skip
+
 
 def is_integral(x: Var) -> bool:
     return x.dtype.kind in "biu"
@@ -21,6 +28,29 @@ def is_integral(x: Var) -> bool:
 def floating(x: Var) -> Var:
     """Paddle computes functions of integers and half floats in float32."""
     return x if x.dtype == np.float64 else x.astype(np.float32)
+
+
+def clipped_logits(g: Builder, x: Var, axis: int) -> Var:
+    return g.Clip(x - g.ReduceMax(x, [axis]), _LOGIT_FLOOR)
+
+
+@lowering("log")
+def log(g: Builder, x: Var) -> Var:
+    return g.Log(floating(_with_softmax_floor(g, x)))
+
+
+def _with_softmax_floor(g: Builder, x: Var) -> Var:
+    """Paddle's probabilities stop near 1e-28. A sum cannot tell that from 0, so only a logarithm pays for it."""
+    node = x.value.producer()
+    if node is None or node.op_type not in ("Softmax", *_KEEPS_ZEROS):
+        return x
+    source, *others = (value and Var(g, value) for value in node.inputs)
+    attrs = {name: attr.value for name, attr in node.attributes.items()}
+    assert source is not None
+    if node.op_type == "Softmax":
+        return g.Softmax(clipped_logits(g, source, attrs.get("axis", -1)), **attrs)
+    floored = _with_softmax_floor(g, source)
+    return x if floored is source else g.emit(node.op_type, floored, *others, **attrs).hint(x.shape)
 
 
 @lowering("expm1")
@@ -46,6 +76,12 @@ def _atan(g: Builder, x: Var) -> Var:
     return rough + (x * cosine - sine) / (cosine + x * sine)
 
 
+def _cosh(g: Builder, x: Var) -> Var:
+    """By way of a square root, since exp overflows before cosh does."""
+    root = g.Exp(g.Abs(x) * 0.5)
+    return root * 0.5 * root + 0.5 / root / root
+
+
 def _asinh(g: Builder, x: Var) -> Var:
     size = g.Abs(x)
     moderate = log1p(g, size + x * x / (1 + g.Sqrt(1 + x * x)))
@@ -54,13 +90,13 @@ def _asinh(g: Builder, x: Var) -> Var:
 
 # Each ONNX operator, with the formula for float64 where ONNX Runtime has only a float32 kernel.
 _FUNCTIONS: dict[str, Function | None] = {
-    **dict.fromkeys(("Exp", "Log", "Sqrt", "Reciprocal", "Sin", "Cos", "Tanh")),
+    **dict.fromkeys(("Exp", "Sqrt", "Reciprocal", "Sin", "Cos", "Tanh")),
     "Tan": lambda g, x: g.Sin(x) / g.Cos(x),
     "Asin": lambda g, x: _atan(g, x / g.Sqrt((1 - x) * (1 + x))),
     "Acos": lambda g, x: 2 * _atan(g, g.Sqrt((1 - x) / (1 + x))),
     "Atan": _atan,
-    "Sinh": lambda g, x: (expm1(g, x) - expm1(g, -x)) * 0.5,
-    "Cosh": lambda g, x: (g.Exp(x) + g.Exp(-x)) * 0.5,
+    "Sinh": lambda g, x: g.Tanh(x) * _cosh(g, x),
+    "Cosh": _cosh,
     "Asinh": _asinh,
     "Acosh": lambda g, x: log1p(g, x - 1 + g.Sqrt(x - 1) * g.Sqrt(x + 1)),
     "Atanh": lambda g, x: (log1p(g, x) - log1p(g, -x)) * 0.5,
@@ -110,7 +146,7 @@ def log10(g: Builder, x: Var) -> Var:
 def _logarithm(g: Builder, x: Var, base: int) -> Var:
     """Exact at powers of the base, because models take the floor of it to pick a pyramid level or a bucket."""
     x = floating(x)
-    rough = g.Log(x.astype(np.float64)) / math.log(base)
+    rough = log(g, x.astype(np.float64)) / math.log(base)
     if x.dtype != np.float64:
         return rough
     whole = g.Round(rough)

@@ -44,6 +44,11 @@ def along_axes(x):
     ]
 
 
+def log_probabilities(x):
+    p = F.softmax(x, 1)
+    return p.log(), (p * p.log2()).sum(1), p.transpose([0, 2, 1, 3])[:, 1].log10(), p.mean(-1).log()
+
+
 def prelu(x, slopes):
     return [
         F.prelu(x, slopes[0, 0, :1]),
@@ -62,6 +67,7 @@ def gumbel_softmax(x):
 
 X, SLOPES = floats(2, 4, 3, 6, low=-7, high=7), floats(4, 3, 6)
 EDGES = np.array([[-3, -2, -1, -0.5, 0, 0.5, 1, 2, 3, 6]], "float32")
+INFINITE = np.array([[np.inf, -np.inf, np.nan, 1] * 8], "float32")
 EMPTY = (floats(0, 4, 3, 6),)
 
 CASES = [
@@ -70,6 +76,8 @@ CASES = [
     case("elementwise_float64", elementwise, floats(3, 20, low=-7, high=7, dtype="float64")),
     case("along_axes", along_axes, X, dynamic=(0, 2), more=[(X * 30,), EMPTY]),
     case("along_axes_float64", along_axes, X.astype("float64")),
+    case("log_probabilities", log_probabilities, X, more=[(X * 30,), (np.where(X < -6, -1e4, X),)]),
+    case("infinite", lambda x: (F.softshrink(x), F.thresholded_relu(x), F.sigmoid(x), F.silu(x)), INFINITE),
     case("prelu", prelu, X, SLOPES, dynamic=[(0,), ()]),
     case("prelu_float64", prelu, X.astype("float64"), SLOPES.astype("float64"), dynamic=[(0,), ()]),
     case("gumbel_softmax", gumbel_softmax, X),

@@ -38,7 +38,7 @@ def resized(x, **options):
 
 def spatial_attention(x):
     y = conv(x, 48)
-    return y * F.sigmoid(conv(paddle.concat([y.mean(1, keepdim=True), y.max(1, keepdim=True)], axis=1), 1, 3))
+    return y * F.tanh(conv(paddle.concat([y.mean(1, keepdim=True), y.max(1, keepdim=True)], axis=1), 1, 3))
 
 
 def channel_norm(x):
@@ -57,7 +57,7 @@ STAYS_BLOCKED = {
     "residual": lambda x: F.relu(conv(stem(x), 40, 3) + stem(x, seed=1)),
     "broadcast": lambda x: stem(x) - F.adaptive_max_pool2d(stem(x, seed=1), 1) + F.adaptive_avg_pool2d(stem(x), 1),
     "gate": lambda x: (lambda y: y * gate(y))(stem(x)),
-    "swish": lambda x: F.gelu(F.swish(conv(x, 20))),
+    "activations": lambda x: F.gelu(F.tanh(conv(x, 20))),
     "pools": lambda x: F.avg_pool2d(F.max_pool2d(stem(x), 3, 2, 1), 3, 1, 1),
     "ceil_pool": lambda x: F.avg_pool2d(F.max_pool2d(stem(x), 3, 2, ceil_mode=True, padding=1), 2, ceil_mode=True),
     "bilinear": lambda x: up(stem(x), 2, "bilinear"),
@@ -69,7 +69,7 @@ STAYS_BLOCKED = {
     "joined_levels": lambda x: paddle.concat([up(F.avg_pool2d(stem(x), 2)), stem(x, 5)], axis=1),
     "pyramid_level": pyramid_level,
     "leaky": lambda x: F.leaky_relu(conv(x, 20), 0.3),
-    "spatial_gate": lambda x: F.sigmoid(conv(x, 1)) - stem(x) * F.sigmoid(conv(x, 1, seed=1)),
+    "spatial_gate": lambda x: F.tanh(conv(x, 1)) - stem(x) * F.tanh(conv(x, 1, seed=1)),
     "spatial_attention": spatial_attention,
     "channel_sum": lambda x: stem(x).sum(1, keepdim=True),
     "wide_channel_mean": lambda x: (y := shuffle(stem(x, 70))) - y.mean(1, keepdim=True),

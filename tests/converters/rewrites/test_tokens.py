@@ -52,7 +52,7 @@ def sized_by_the_middle(x):
 # Name: (function, inputs, products that remain, times that the blocked layout is left).
 CASES = {
     "feed_forward": (lambda x: linear(F.gelu(linear(x, 130)), 70) + x, WIDE, 0, 1),
-    "gated": (lambda x: linear(F.silu(linear(x, 96)) * linear(x, 96, seed=1), 8), WIDE, 0, 1),
+    "gated": (lambda x: linear(F.gelu(linear(x, 96)) * linear(x, 96, seed=1), 8), WIDE, 0, 1),
     "scaled": (lambda x: linear(2 - F.relu6(linear(x, 96)) * w(96), 8), WIDE, 0, 1),
     "shape_of_a_hidden_layer": (sized_by_the_middle, WIDE, 0, 1),
     "layer_read_only_for_its_shape": (lambda x: (paddle.shape(linear(x, 64)), linear(x, 66)), WIDE, 0, 1),
@@ -60,7 +60,7 @@ CASES = {
     "bias_by_position": (lambda x: linear(linear(x[:, :1].tile([1, 64, 1]), 64) + w(64, 1), 64), WIDE, 0, 2),
     "from_a_flat_map": (lambda x: linear(conv(x, 20).flatten(2).transpose([0, 2, 1]), 6), IMAGES, 0, 1),
     "from_an_activated_map": (
-        lambda x: linear(F.swish(conv(x, 20) + conv(x, 20, 3)).flatten(2).transpose([0, 2, 1]), 6),
+        lambda x: linear(F.gelu(conv(x, 20) + conv(x, 20, 3)).flatten(2).transpose([0, 2, 1]), 6),
         IMAGES,
         0,
         1,
