@@ -44,9 +44,8 @@ def _with_softmax_floor(g: Builder, x: Var) -> Var:
     node = x.value.producer()
     if node is None or node.op_type not in ("Softmax", *_KEEPS_ZEROS):
         return x
-    source, *others = (value and Var(g, value) for value in node.inputs)
+    source, *others = (Var(g, value) for value in node.inputs if value is not None)
     attrs = {name: attr.value for name, attr in node.attributes.items()}
-    assert source is not None
     if node.op_type == "Softmax":
         return g.Softmax(clipped_logits(g, source, attrs.get("axis", -1)), **attrs)
     floored = _with_softmax_floor(g, source)
