@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.checks import failing_if
 from converters.errors import Decline
 from converters.lowerings.activations import sigmoid
 from converters.lowerings.registry import lowering
@@ -34,18 +35,24 @@ def _gru_cell(g: Builder, from_input: Var, from_hidden: Var, hidden: Var) -> lis
     return [(hidden - candidate) * sigmoid(g, x[1] + h[1]) + candidate]
 
 
+def _relu_cell(g: Builder, from_input: Var, from_hidden: Var, hidden: Var) -> list[Var]:
+    total = from_input + from_hidden
+    return [g.Where(total > 0, total, 0)]
+
+
 class _Mode(NamedTuple):
     op_type: str
     gates: list[int]  # Paddle's gates, in ONNX's order.
     attrs: Callable[[int], dict[str, Any]]  # Given the number of directions.
     cell: Callable[..., list[Var]]
+    saturates: bool = True  # Its activations keep NaN and bound an infinity. Relu turns NaN into 0.
 
 
 _MODES = {
     "LSTM": _Mode("LSTM", [0, 3, 1, 2], lambda _: {}, _lstm_cell),
     "GRU": _Mode("GRU", [1, 0, 2], lambda _: {"linear_before_reset": 1}, _gru_cell),
     "RNN_TANH": _Mode("RNN", [0], lambda n: {"activations": ["Tanh"] * n}, lambda g, x, h, _: [g.Tanh(x + h)]),
-    "RNN_RELU": _Mode("RNN", [0], lambda n: {"activations": ["Relu"] * n}, lambda g, x, h, _: [g.Relu(x + h)]),
+    "RNN_RELU": _Mode("RNN", [0], lambda n: {"activations": ["Relu"] * n}, _relu_cell, saturates=False),
 }
 
 
@@ -72,10 +79,14 @@ def rnn(
     if len(weights) != 4 * cells or weights[1].shape[1] != hidden_size:
         raise Decline("its cells have a projection or lack biases")
     by_cell = [_Weights(*weights[2 * k : 2 * k + 2], *weights[2 * (cells + k) :][:2]) for k in range(cells)]
-    if lengths is not None:
-        lengths = g.Min(lengths.astype(np.int32), x.size(0).astype(np.int32))
+    x = _checked_sizes(g, x, initial, lengths)
+    if lengths is not None and not _MODES[mode].saturates:  # How long Paddle keeps this NaN depends on the other rows.
+        x = failing_if(g, g.IsNaN(initial[0]), x, "an initial state holds NaN")
+    lengths = None if lengths is None else lengths.astype(np.int32)
     # ONNX Runtime loads float64 recurrent nodes, but cannot run them.
     run_layer = _looped_layer if x.dtype == np.float64 else _fused_layer
+    if run_layer is _fused_layer:
+        x = _checked_for_kernel(g, _MODES[mode], x, initial, by_cell[:directions])
     finals = []
     for first in range(0, cells, directions):
         own = slice(first, first + directions)
@@ -83,6 +94,59 @@ def rnn(
         x, *final = run_layer(g, _MODES[mode], x, start, by_cell[own], lengths, hidden_size)
         finals.append(final)
     return x, None, [g.Concat(*layers, axis=0) for layers in zip(*finals)]
+
+
+def _checked_sizes(g: Builder, x: Var, initial: list[Var], lengths: Var | None) -> Var:
+    steps, batch = x.size(0), x.size(1)
+    x = failing_if(g, steps < 1, x, "the sequence is empty")
+    for state in initial:
+        x = failing_if(g, ~g.Equal(state.size(1), batch), x, "an initial state has another batch size than the input")
+    if lengths is None:
+        return x
+    x = failing_if(g, ~g.Equal(lengths.size(0), batch), x, "there is not one length for each sequence")
+    lengths = lengths.astype(np.int64)
+    return failing_if(g, (lengths < 0) | (lengths > steps), x, "a sequence length is negative or beyond the input")
+
+
+def _checked_for_kernel(g: Builder, mode: _Mode, x: Var, initial: list[Var], cells: list[_Weights]) -> Var:
+    """The kernel aborts on an empty batch. And where infinities meet in its gates, it hides the NaN that they make."""
+    x = failing_if(g, x.size(1) < 1, x, "the batch is empty")
+    # A lone infinity only saturates the gates, unless a weight of 0 turns it into NaN.
+    has_no_zero = all(cell.input.const is not None and cell.input.const.all() for cell in cells)
+    allowed = 1 if mode.saturates and has_no_zero else 0
+    infinities = g.ReduceSum(g.IsInf(x).astype(np.float32), [2])
+    x = failing_if(g, infinities > allowed, x, "a step of the input holds infinities")
+    for state in filter(_may_be_any_number, initial):
+        x = failing_if(g, g.IsInf(state), x, "an initial state holds an infinity")
+    return x
+
+
+def _may_be_any_number(state: Var) -> bool:
+    """False for the usual zeros, whose checks would only cost time."""
+    node = state.value.producer()
+    if node is not None and node.op_type in ("Expand", "Slice") and node.inputs[0] is not None:
+        return _may_be_any_number(Var(state.g, node.inputs[0]))
+    return state.const is None or not np.isfinite(state.const).all()
+
+
+def _nan_marks(g: Builder, x: Var, start: list[Var], backwards: bool) -> Var:
+    """[time, batch, 1 or unit]: NaN where one direction's output is NaN in Paddle, and 0 elsewhere.
+
+    A NaN reaches every unit and stays. Paddle masks by multiplying, so it does even from beyond a sequence's length.
+    """
+
+    def of_rows(tensor: Var) -> Var:
+        return g.Where(g.IsNaN(g.ReduceL1(tensor, [tensor.rank - 1])), g.const(np.nan, x.dtype), 0)
+
+    marks = g.CumSum(of_rows(x), np.int64(0), reverse=int(backwards))
+    hidden, *cell = start
+    if _may_be_any_number(hidden):
+        marks = marks + of_rows(hidden[int(backwards)])
+    if cell and _may_be_any_number(cell[0]):  # For one step, its NaN stays in its own unit.
+        own, steps = cell[0][int(backwards)], x.size(0)
+        is_first = g.Equal(g.arange(steps), steps - 1 if backwards else 0)
+        marks = marks + g.Where(is_first[:, None, None], own * 0, of_rows(own))
+    return marks
 
 
 def _fused_layer(
@@ -105,6 +169,11 @@ def _fused_layer(
     )
     if lengths is not None:  # An empty sequence keeps its initial state, where ONNX Runtime gives zeros.
         final = [g.Where(lengths[:, None] > 0, after, before) for after, before in zip(final, start)]
+    if mode.saturates:  # The kernel's activations turn NaN into plausible numbers.
+        marks = [_nan_marks(g, x, start, backwards=k == 1) for k in range(len(cells))]
+        y = y + g.Concat(*(mark[:, None] for mark in marks), axis=1)
+        at_end = g.Concat(*(mark[:1] if k == 1 else mark[-1:] for k, mark in enumerate(marks)), axis=0)
+        final = [state + at_end for state in final]
     return [y.squeeze(1) if len(cells) == 1 else g.Reshape(y.transpose(0, 2, 1, 3), [0, 0, 2 * size]), *final]
 
 
@@ -131,7 +200,8 @@ def _looped_direction(
         if lengths is None:
             return [*after, after[0]]
         is_inside = lengths[:, None] > t.astype(lengths.dtype)
-        return [*(g.Where(is_inside, new, old) for new, old in zip(after, state)), g.Where(is_inside, after[0], 0)]
+        masked = [new * is_inside.astype(x.dtype) for new in after]  # Paddle's mask is a factor, so it keeps NaN.
+        return [*(new + g.Where(is_inside, 0, old) for new, old in zip(masked, state)), masked[0]]
 
     *final, outputs = g.loop(step, start, count=steps)
     return [outputs[::-1] if backwards else outputs, *final]
