@@ -1,10 +1,15 @@
 """Resizing by nearest, linear and cubic interpolation.
 
-One Resize serves where it samples the same positions as Paddle. The rest gathers and blends an axis at a time.
+One Resize serves where it samples the same positions as Paddle. The rest gathers and blends an axis at a time. Where
+that depends on sizes known only at run time, an If chooses between the two.
 """
 
 from __future__ import annotations
 
+import functools
+import math
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,11 +19,17 @@ from converters.builder import Builder, Var
 from converters.errors import Decline
 from converters.lowerings.registry import lowering
 from converters.lowerings.releases import paddle_before
+from converters.lowerings.unary import floating
 from converters.lowerings.windows import all_static, along, channels_first, in_layout, spatial_sizes, static
 
 _MODES = {"nearest": "nearest", "linear": "linear", "bilinear": "linear", "trilinear": "linear", "bicubic": "cubic"}
-_CHECKED_SIZE = 2**15  # An unknown size is assumed to be below this when roundings are compared.
-_CUBIC_A = -0.75
+_CHECKED_SIZE = 2**15  # For an unknown size, roundings are compared up to here.
+# Resize divides by a float32 scale where Paddle multiplies by a float32 step. The four roundings move a position below
+# 128 by up to 2.3e-5 pixels, so two axes move a value by under 1e-4 of the largest. By the number of spatial axes:
+_SMALL_SIZE = {1: 256, 2: 128, 3: 64}
+_LARGE_POWER_OF_TWO = 2**16
+_CUBIC_A, _ANTIALIAS_CUBIC_A = -0.75, -0.5
+_INTEGERS_ARE_TRUNCATED = "Paddle truncates blended integers, so its answer depends on the order of roundings"
 _FLOAT32_GEOMETRY = paddle_before(3, 3)  # Older kernels round new sizes and linear weights in float32, for every dtype.
 
 
@@ -50,15 +61,18 @@ def interpolate(
 ) -> Var:
     x, mode = channels_first(x, data_format), _MODES[interp_method]
     if mode != "nearest" and x.dtype.kind in "iu":
-        raise Decline("Paddle truncates blended integers, so its answer depends on the order of roundings")
+        raise Decline(_INTEGERS_ARE_TRUNCATED)
     half_pixel = not align_corners and (mode == "cubic" or (mode == "linear" and align_mode == 0))
     how = _Sampling(mode, align_corners, half_pixel, pins_single=x.rank == 4 or paddle_before(3, 3))
     axes = _axes(g, x, *targets, attrs=attrs)
     if (sizes := all_static([axis.size for axis in axes])) and sizes == all_static([axis.new_size for axis in axes]):
         return in_layout(x, data_format)
-    resized = _by_resize(g, x, axes, how)
-    if resized is None:
+    by_resize = _resizer(g, x, axes, how)
+    if by_resize is None:
         resized = _by_gathering(g, x, axes, how)
+    else:
+        is_accurate = _all(g, [_is_resize_accurate(g, axis, how, len(axes)) for axis in axes])
+        (resized,) = g.cond(is_accurate, lambda: [by_resize()], lambda: [_by_gathering(g, x, axes, how)])
     return in_layout(resized.hint([*x.shape[:2], *(static(axis.new_size) for axis in axes)]), data_format)
 
 
@@ -66,14 +80,31 @@ def interpolate(
 def antialias(
     g: Builder, x: Var, *targets: Any, interp_method: str, align_corners: bool, data_format: str, **attrs: Any
 ) -> Var:
+    """A filter that widens with the step. Resize has one too, but its positions drift on a large image."""
     x = channels_first(x, data_format)
-    axes = _axes(g, x, *targets, attrs=attrs)
-    scales = _exact_scales(axes)
-    if align_corners or x.dtype != np.float32 or (scales is None and axes[0].scale is not None):
-        raise Decline("antialiasing converts only for float32, unaligned corners, and sizes or exact scales")
-    target = _resize_inputs(g, x, axes, scales)
-    resized = g.Resize(x, None, *target, mode=_MODES[interp_method], antialias=1, cubic_coeff_a=-0.5, exclude_outside=1)
-    return in_layout(resized, data_format)
+    if x.dtype.kind != "f":
+        raise Decline(_INTEGERS_ARE_TRUNCATED)
+    how = _Sampling(_MODES[interp_method], align_corners, half_pixel=True, pins_single=False)
+    axes, x = _axes(g, x, *targets, attrs=attrs), floating(x)
+    for index, axis in enumerate(axes, 2):
+        step = _step(g, axis, how).astype(x.dtype)
+        centres, width = (g.arange(axis.new_size).astype(x.dtype)[:, None] + 0.5) * step, g.Max(step, 1)
+        reach = width if how.mode == "linear" else width * 2
+        pixels = g.Floor(centres - reach + 0.5) + g.arange(g.Ceil(reach * 2) + 1).astype(x.dtype)
+        stops = g.Min(g.Floor(centres + reach + 0.5), axis.size.astype(x.dtype))
+        weights = _filter(g, g.Abs(pixels + 0.5 - centres) / width, how.mode)
+        weights = g.Where((pixels >= 0) & (pixels < stops), weights, 0)
+        weights = (weights / g.ReduceSum(weights, [1])).unsqueeze(*range(2, x.rank - index + 1))
+        seen = g.Gather(x, g.Max(g.Min(pixels, stops - 1), 0).astype(np.int64), axis=index)
+        x = g.ReduceSum(seen * weights, [index + 1], keepdims=0)
+    return in_layout(x, data_format)
+
+
+def _filter(g: Builder, distance: Var, mode: str) -> Var:
+    if mode == "linear":
+        return g.Max(1 - distance, 0)
+    far = g.Where(distance < 2, _cubic_far(distance, _ANTIALIAS_CUBIC_A), 0)
+    return g.Where(distance < 1, _cubic_near(distance, _ANTIALIAS_CUBIC_A), far)
 
 
 def _axes(
@@ -99,13 +130,14 @@ def _axes(
     return axes
 
 
-def _by_resize(g: Builder, x: Var, axes: list[_Axis], how: _Sampling) -> Var | None:
+def _resizer(g: Builder, x: Var, axes: list[_Axis], how: _Sampling) -> Callable[[], Var] | None:
+    """What adds the one Resize node, if Resize can sample this way."""
     scales = _exact_scales(axes)
     if how.mode == "nearest":
         if x.dtype != np.float32 or how.align_corners or not scales or not all(map(_picks_same_pixels, axes, scales)):
             return None
         sampling = {"coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
-        return g.Resize(x, None, *_resize_inputs(g, x, axes, scales), mode="nearest", **sampling)
+        return functools.partial(g.Resize, x, None, *_resize_inputs(g, x, axes, scales), mode="nearest", **sampling)
     # ONNX Runtime moves neighbouring Transposes through a Resize, and then cannot run a cubic one.
     if how.mode == "cubic" or x.dtype == np.float64:
         return None
@@ -116,7 +148,32 @@ def _by_resize(g: Builder, x: Var, axes: list[_Axis], how: _Sampling) -> Var | N
     if how.half_pixel and how.pins_single and min(new_sizes) <= 1:
         coordinates = "pytorch_half_pixel"
     target = _resize_inputs(g, x, axes, scales)
-    return g.Resize(x, None, *target, mode="linear", coordinate_transformation_mode=coordinates)
+    return functools.partial(g.Resize, x, None, *target, mode="linear", coordinate_transformation_mode=coordinates)
+
+
+def _is_resize_accurate(g: Builder, axis: _Axis, how: _Sampling, axis_count: int) -> Var:
+    scale = None if axis.scale is None or axis.scale.const is None else float(axis.scale.const)
+    if scale is not None and math.log2(scale).is_integer() and not how.align_corners:  # Nothing is rounded.
+        return g.const(True)
+    if how.mode == "nearest":
+        is_compared = static(axis.size) is not None
+        return g.const(True) if is_compared else (axis.size < _CHECKED_SIZE) & (axis.new_size < _CHECKED_SIZE)
+    is_small = axis.size <= _SMALL_SIZE[axis_count]
+    if how.align_corners or scale is not None or is_small.const:
+        return is_small
+    return is_small | _is_ratio_power_of_two(g, g.Max(axis.size, 1), g.Max(axis.new_size, 1))
+
+
+def _is_ratio_power_of_two(g: Builder, size: Var, other: Var) -> Var:
+    return g.Equal(size * _LARGE_POWER_OF_TWO % other, 0) & g.Equal(other * _LARGE_POWER_OF_TWO % size, 0)
+
+
+def _all(g: Builder, conditions: list[Var]) -> Var:
+    """A constant, where the constants among them settle it."""
+    if any(condition.const is not None and not condition.const for condition in conditions):
+        return g.const(False)
+    unknown = [condition for condition in conditions if condition.const is None]
+    return functools.reduce(operator.and_, unknown) if unknown else g.const(True)
 
 
 def _resize_inputs(g: Builder, x: Var, axes: list[_Axis], scales: list[float] | None) -> tuple[Var | None, ...]:
@@ -153,11 +210,8 @@ def _picks_same_pixels(axis: _Axis, scale: float) -> bool:
 
 
 def _by_gathering(g: Builder, x: Var, axes: list[_Axis], how: _Sampling) -> Var:
-    is_copy = g.const(True)
-    for axis in axes:
-        is_copy = is_copy & g.Equal(axis.size, axis.new_size)
-    if how.mode != "nearest" and x.dtype != np.float64:
-        x = x.astype(np.float32)
+    is_copy = _all(g, [g.Equal(axis.size, axis.new_size) for axis in axes])
+    dtype, x = x.dtype, x if how.mode == "nearest" else floating(x)
     # The last axis is the slowest to gather, so it goes while an enlarged image is still small.
     for index, axis in reversed(list(enumerate(axes, 2))):
         step = g.Where(is_copy, g.const(1.0), _step(g, axis, how))
@@ -168,7 +222,7 @@ def _by_gathering(g: Builder, x: Var, axes: list[_Axis], how: _Sampling) -> Var:
             continue
         sources = _sources(x, index, targets, step, how)
         x = _blended(g, x, index, sources if how.mode == "cubic" else g.Max(sources, 0), how.mode)
-    return x
+    return x.astype(dtype)
 
 
 def _sources(x: Var, axis: int, targets: Var, step: Var, how: _Sampling) -> Var:
@@ -210,9 +264,9 @@ def _blended(g: Builder, x: Var, axis: int, sources: Var, mode: str) -> Var:
     return g.Sum(*terms)
 
 
-def _cubic_near(distance: Var) -> Var:
-    return ((_CUBIC_A + 2) * distance - (_CUBIC_A + 3)) * distance * distance + 1
+def _cubic_near(distance: Var, a: float = _CUBIC_A) -> Var:
+    return ((a + 2) * distance - (a + 3)) * distance * distance + 1
 
 
-def _cubic_far(distance: Var) -> Var:
-    return (((distance - 5) * distance + 8) * distance - 4) * _CUBIC_A
+def _cubic_far(distance: Var, a: float = _CUBIC_A) -> Var:
+    return (((distance - 5) * distance + 8) * distance - 4) * a

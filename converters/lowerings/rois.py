@@ -5,9 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.checks import failing_if
 from converters.lowerings import ragged
 from converters.lowerings.quantization import round_half_away
 from converters.lowerings.registry import lowering
+
+# RoiAlign rounds its positions in another order than Paddle. Up to this size, that stays within the tolerance.
+_SMALL_MAP = 512
+_FAR_AWAY = 2.0**24  # Pixels. Both kernels turn positions into int32, and take a sample for each pixel of a box.
 
 
 @lowering("roi_align")
@@ -23,23 +28,58 @@ def roi_align(
     sampling_ratio: int,
     aligned: bool,
 ) -> Var:
-    pooled = g.RoiAlign(
-        x,
-        boxes,
-        _image_of_boxes(g, boxes, boxes_num),
-        output_height=pooled_height,
-        output_width=pooled_width,
-        spatial_scale=float(spatial_scale),
-        sampling_ratio=max(sampling_ratio, 0),
-        coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
-    )
-    if not aligned or sampling_ratio > 0:
-        return pooled
-    # A flat box gets no samples. Paddle's mean of them is NaN, ONNX Runtime's is 0.
-    corners = boxes * spatial_scale - 0.5
-    bins = (corners[:, 2:] - corners[:, :2]) / [pooled_width, pooled_height]
-    flat = ragged.true_positions(g, g.ReduceMin(bins, [1], keepdims=0) <= 0)
-    return g.ScatterND(pooled, flat[:, None], g.full([flat.size(0), pooled.sizes(1)], np.nan, x.dtype))
+    image, bins = _image_of_boxes(g, x, boxes, boxes_num), [pooled_width, pooled_height]
+    corners = boxes * spatial_scale - (0.5 if aligned else 0)
+    sides = corners[:, 2:] - corners[:, :2]
+    bin_sides = (sides if aligned else g.Max(sides, 1)) / bins
+    samples = g.Ceil(bin_sides) if sampling_ratio <= 0 else g.full(sides.sizes(), sampling_ratio, x.dtype)
+    image = failing_if(g, ~(g.Abs(corners) < _FAR_AWAY), image, "a box is not finite, or is absurdly far away")
+    image = failing_if(g, samples < 0, image, "a box is inverted")
+
+    def by_kernel() -> list[Var]:
+        pooled = g.RoiAlign(
+            x,
+            boxes,
+            image,
+            output_height=pooled_height,
+            output_width=pooled_width,
+            spatial_scale=float(spatial_scale),
+            sampling_ratio=max(sampling_ratio, 0),
+            coordinate_transformation_mode="half_pixel" if aligned else "output_half_pixel",
+        )
+        if not aligned or sampling_ratio > 0:
+            return [pooled]
+        # A flat box gets no samples. Paddle's mean of them is NaN, ONNX Runtime's is 0.
+        flat = ragged.true_positions(g, g.ReduceMin(samples, [1], keepdims=0) <= 0)
+        return [g.ScatterND(pooled, flat[:, None], g.full([flat.size(0), pooled.sizes(1)], np.nan, x.dtype))]
+
+    def box_by_box() -> list[Var]:
+        pixels = x.transpose(0, 2, 3, 1).reshape(x.size(0) * x.size(2) * x.size(3), x.size(1))
+
+        def pool(i: Var) -> list[Var]:
+            (columns, across), (rows, down) = (
+                _sample_points(g, corners[i, k], bin_sides[i, k], bins[k], samples[i, k], x.size(3 - k)) for k in (0, 1)
+            )
+            seen = g.Gather(pixels, (image[i] * x.size(2) + rows[:, :, None, None]) * x.size(3) + columns)
+            total = g.ReduceSum(seen * (down[:, :, None, None] * across)[..., None], [1, 3], keepdims=0)
+            return [total.transpose(2, 0, 1) / (samples[i, 0] * samples[i, 1])]
+
+        return [g.loop(pool, [], count=image.size(0))[0].reshape(boxes.size(0), x.size(1), bins[::-1])]
+
+    if x.dtype == np.float64:
+        return by_kernel()[0]
+    return g.cond((x.size(2) <= _SMALL_MAP) & (x.size(3) <= _SMALL_MAP), by_kernel, box_by_box)[0]
+
+
+def _sample_points(g: Builder, start: Var, bin_side: Var, bins: int, samples: Var, size: Var) -> tuple[Var, Var]:
+    """[bin, 2 * sample]: the pixels that each bin reads along one axis, and their weights."""
+    within = (g.arange(samples).astype(start.dtype) + 0.5) / samples
+    points, end = start + bin_side * (within + np.arange(bins)[:, None]), size.astype(start.dtype)
+    is_inside = ((points >= -1) & (points <= end)).astype(start.dtype)
+    points = g.Clip(points, 0, end - 1)
+    below = g.Floor(points)
+    pixels = g.Concat(below, g.Min(below + 1, end - 1), axis=1).astype(np.int64)
+    return pixels, g.Concat((1 - (points - below)) * is_inside, (points - below) * is_inside, axis=1)
 
 
 @lowering("roi_pool")
@@ -53,7 +93,7 @@ def roi_pool(
     pooled_width: int,
     spatial_scale: float,
 ) -> Var:
-    rois = g.Concat(_image_of_boxes(g, boxes, boxes_num).astype(boxes.dtype)[:, None], boxes, axis=1)
+    rois = g.Concat(_image_of_boxes(g, x, boxes, boxes_num).astype(boxes.dtype)[:, None], boxes, axis=1)
     return g.MaxRoiPool(x, rois, pooled_shape=[pooled_height, pooled_width], spatial_scale=float(spatial_scale))
 
 
@@ -75,7 +115,7 @@ def psroi_pool(
     top, bottom = (edge[:, None, :, None] for edge in _bins(g, corners[:, 1::2], pooled_height, x.size(2)))
     left, right = (edge[:, None, None, :] for edge in _bins(g, corners[:, 0::2], pooled_width, x.size(3)))
     channels = np.arange(output_channels * pooled_height * pooled_width).reshape(-1, pooled_height, pooled_width)
-    plane = _image_of_boxes(g, boxes, boxes_num)[:, None, None, None] * channels.size + channels
+    plane = _image_of_boxes(g, x, boxes, boxes_num)[:, None, None, None] * channels.size + channels
     flat, stride = g.Reshape(table, [-1]), x.size(3) + 1
 
     def row_sum(row: Var) -> Var:
@@ -94,5 +134,10 @@ def _bins(g: Builder, spans: Var, count: int, size: Var) -> list[Var]:
     return [g.Clip(edge, 0, size.astype(edge.dtype)).astype(np.int64) for edge in rounded]
 
 
-def _image_of_boxes(g: Builder, boxes: Var, boxes_num: Var | None) -> Var:
-    return ragged.image_of_rows(g, ragged.required_counts(boxes_num), boxes.size(0))
+def _image_of_boxes(g: Builder, x: Var, boxes: Var, boxes_num: Var | None) -> Var:
+    counts = ragged.checked_counts(g, boxes_num, boxes.size(0))
+    counts = failing_if(
+        g, ~g.Equal(counts.size(0), x.size(0)), counts, "there is not one count of boxes for each image"
+    )
+    counts = failing_if(g, (x.size(2) < 1) | (x.size(3) < 1), counts, "the feature map is empty")
+    return ragged.image_of_rows(g, counts, boxes.size(0))

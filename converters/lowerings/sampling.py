@@ -27,11 +27,12 @@ def affine_grid(g: Builder, theta: Var, output_shape: Var | list[Var], *, align_
     if theta.shape[1] is None:
         raise Decline("the number of spatial axes is not known until run time")
     rank, shape = theta.shape[1], g.ints(output_shape)
-    grid = theta[:, :, rank].unsqueeze(*range(1, rank + 1))
-    for axis in range(rank):  # Theta's columns run the other way: x, y, z.
+    terms = []
+    for axis in reversed(range(rank)):  # Theta's columns run the other way: x, y, z.
         steps = _centres(g, shape[2 + axis], theta.dtype, align_corners).unsqueeze(*range(1, rank - axis + 1))
-        grid = grid + steps * theta[:, :, rank - 1 - axis].unsqueeze(*range(1, rank + 1))
-    return grid
+        terms.append(steps * theta[:, :, rank - 1 - axis].unsqueeze(*range(1, rank + 1)))
+    # Summed in Paddle's order, since sampling a large image magnifies the last digit.
+    return sum(terms[1:], terms[0]) + theta[:, :, rank].unsqueeze(*range(1, rank + 1))
 
 
 def _centres(g: Builder, size: Var, dtype: np.dtype, align_corners: bool) -> Var:

@@ -3,7 +3,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
-from tests.oracle import case, check, floats, ints, legacy_op, since, weight
+from tests.oracle import case, check, export, floats, ints, legacy_op, plain_graph, since, weight
 
 SCALES = [2, 3, 0.5, 0.7, 1.1, 1.7, 1 / 3]
 MODES = {3: ["linear"], 4: ["nearest", "bilinear", "bicubic"], 5: ["nearest", "trilinear"]}
@@ -44,8 +44,21 @@ def nearest(x):
 
 
 def antialiased(x):
-    targets = [{"size": [3, 4]}, {"size": [9, 3]}, {"scale_factor": 0.5}]
+    targets = [{"size": [3, 4]}, {"size": [9, 3]}, {"size": [1, 2088]}, {"scale_factor": 0.7}]
+    targets += [{"size": [5, 4], "align_corners": True}]
     return [F.interpolate(x, mode=mode, antialias=True, **target) for mode in MODES[4][1:] for target in targets]
+
+
+def long_axes(x):
+    """Each spatial axis in turn is long, so that a position's last digit is a visible part of a pixel."""
+    rank, results = x.ndim - 2, []
+    layout = {1: "NCW", 2: "NCHW", 3: "NCDHW"}[rank]
+    for axis in range(rank):
+        sizes = [[new if k == axis else 2 for k in range(rank)] for new in (2177, 1920)]
+        targets = [{"scale_factor": 1.5}, {"scale_factor": 2}, *({"size": size} for size in sizes)]
+        y = x.moveaxis(-1, 2 + axis)
+        results += [resized(y, mode, data_format=layout, **target) for mode in MODES[x.ndim] for target in targets]
+    return results
 
 
 def legacy(x):
@@ -96,7 +109,12 @@ CASES = [
         ints(1, 1, 4, 4, dtype="uint8"),
         declines="truncates",
     ),
-    case("antialias", antialiased, floats(1, 2, 8, 11), dynamic=FREE, marks=since(3, 3)),
+    case("antialias", antialiased, X, dynamic=FREE, more=[(floats(1, 2, 4, 3841),)], marks=since(3, 3)),
+    case("antialias_float64", antialiased, X.astype("float64"), marks=since(3, 3)),
+    case("long_row", long_axes, floats(1, 1, 3841)),
+    case("long_image", long_axes, floats(1, 1, 2, 3841)),
+    case("long_volume", long_axes, floats(1, 1, 2, 2, 3841)),
+    case("long_image_dynamic", long_axes, X, dynamic=FREE, more=[(floats(1, 2, 2, n),) for n in (3840, 3841, 70001)]),
     case("legacy_v2", legacy, X, dynamic=FREE, more=OTHERS, legacy=True),
     case("legacy_v2_static", legacy, *OTHERS[0], legacy=True),
 ]
@@ -105,3 +123,17 @@ CASES = [
 @pytest.mark.parametrize("row", CASES)
 def test_matches_paddle(row):
     check(row)
+
+
+@pytest.mark.parametrize(
+    "target, dynamic, kinds",
+    [
+        ({"scale_factor": 2}, FREE, {"Resize"}),
+        ({"size": [9, 1000]}, (0,), {"Resize"}),
+        ({"size": [9, 999]}, (0,), {"Sum"}),
+        ({"size": [9, 999]}, FREE, {"If"}),
+    ],
+)
+def test_one_resize_where_it_is_accurate(tmp_path, target, dynamic, kinds):
+    export(tmp_path, lambda x: F.interpolate(x, mode="bilinear", **target), floats(1, 1, 5, 500), dynamic=dynamic)
+    assert {node.op_type for node in plain_graph(tmp_path)} & {"Resize", "Sum", "If"} == kinds

@@ -53,6 +53,7 @@ VOLUME, GRID_3D = floats(2, 2, 3, 4, 5), floats(2, 4, 5, 6, 3)
 OTHERS = [(X, np.round(GRID * 4) / 4), (floats(2, 3, 1, 1), GRID)]
 OTHERS_3D = [(VOLUME, np.round(GRID_3D * 4) / 4), (floats(2, 2, 1, 1, 2), GRID_3D)]
 MAPS, VOLUMES = [(0, 2, 3), (0, 1, 2)], [(0, 2, 3, 4), (0,)]
+SLIGHT_TURN = np.float32([[[0.9, 0.1, 0.02], [-0.1, 0.95, 0.03]]])
 NEAREST_REFUSAL = "use Paddle 3.2" if paddle_before(3, 2) else ""
 
 CASES = [
@@ -65,6 +66,9 @@ CASES = [
     case("affine_grid_one_row", grids(2, 1, 1, 5), floats(2, 2, 3, dtype="float64")),
     case("affine_grid_3d", grids(2, 1, 3, 4, 5), floats(2, 3, 4)),
     case("warp", warp, X, floats(2, 2, 3), dynamic=[(0, 2, 3), (0,)], more=[(floats(1, 3, 6, 2), floats(1, 2, 3))]),
+    case(
+        "warp_wide", lambda x, theta: warp(x, theta)[0], floats(1, 1, 9, 4001), SLIGHT_TURN, dynamic=[(0, 2, 3), (0,)]
+    ),
     case("deformable", deform, *deform_inputs(2, 5, 6), dynamic=(0, 2, 3), more=[deform_inputs(1, 8, 3)]),
     case("deformable_float64", deform, *deform_inputs(2, 5, 6, "float64"), dynamic=()),
     case("deformable_v1", deform_v1, floats(2, 2, 4, 5), floats(2, 18, 4, 5), legacy=True),
