@@ -133,9 +133,9 @@ def yolo_box(
     count, images, cells = len(anchors) // 2, x.size(0), x.size(2) * x.size(3)
     # [image, anchor, field, cell] keeps the long axis innermost until the end.
     fields = (x[:, count:] if iou_aware else x).reshape(images, count, class_num + 5, cells)
-    confidence = sigmoid(g, fields[:, :, 4:5])
+    confidence = _score(g, fields[:, :, 4:5])
     if iou_aware:
-        quality = sigmoid(g, x[:, :count].reshape(images, count, 1, cells))
+        quality = _score(g, x[:, :count].reshape(images, count, 1, cells))
         factor = np.array(iou_aware_factor, x.dtype)
         confidence = g.Pow(confidence, 1 - factor) * g.Pow(quality, factor)
     is_dropped = confidence < conf_thresh
@@ -148,11 +148,19 @@ def yolo_box(
     if clip_bbox:
         low, high = g.Max(low, 0), g.Min(high, extent - 1)
     boxes = g.Where(is_dropped, 0, g.Concat(low, high, axis=2))
-    scores = sigmoid(g, fields[:, :, 5:]) * g.Where(is_dropped, 0, confidence)
+    scores = _score(g, fields[:, :, 5:]) * g.Where(is_dropped, 0, confidence)
     return (
         boxes.transpose(0, 1, 3, 2).reshape(images, cells * count, 4),
         scores.transpose(0, 1, 3, 2).reshape(images, cells * count, class_num),
     )
+
+
+def _score(g: Builder, x: Var) -> Var:
+    """A sigmoid that is rounded once near 1, as Paddle's is here. Ties at 1 decide which boxes are kept."""
+    if x.dtype == np.float64:
+        return sigmoid(g, x)
+    tail = sigmoid(g, -g.Abs(x))
+    return g.Where(x > 0, 1 - tail, tail)
 
 
 def _width_and_height(g: Builder, x: Var, dtype: np.dtype) -> Var:

@@ -28,6 +28,7 @@ _CHECKED_SIZE = 2**15  # For an unknown size, roundings are compared up to here.
 # 128 by up to 2.3e-5 pixels, so two axes move a value by under 1e-4 of the largest. By the number of spatial axes:
 _SMALL_SIZE = {1: 256, 2: 128, 3: 64}
 _LARGE_POWER_OF_TWO = 2**16
+_FLOAT32_HALVES = 2**23  # Beyond this, float32 holds no half. Only a signal is that long.
 _CUBIC_A, _ANTIALIAS_CUBIC_A = -0.75, -0.5
 _INTEGERS_ARE_TRUNCATED = "Paddle truncates blended integers, so its answer depends on the order of roundings"
 _FLOAT32_GEOMETRY = paddle_before(3, 3)  # Older kernels round new sizes and linear weights in float32, for every dtype.
@@ -154,7 +155,7 @@ def _resizer(g: Builder, x: Var, axes: list[_Axis], how: _Sampling) -> Callable[
 def _is_resize_accurate(g: Builder, axis: _Axis, how: _Sampling, axis_count: int) -> Var:
     scale = None if axis.scale is None or axis.scale.const is None else float(axis.scale.const)
     if scale is not None and math.log2(scale).is_integer() and not how.align_corners:  # Nothing is rounded.
-        return g.const(True)
+        return axis.size < _FLOAT32_HALVES if axis_count == 1 else g.const(True)
     if how.mode == "nearest":
         is_compared = static(axis.size) is not None
         return g.const(True) if is_compared else (axis.size < _CHECKED_SIZE) & (axis.new_size < _CHECKED_SIZE)

@@ -35,7 +35,7 @@ def generate_proposals(
     if nms_thresh <= 0 < pre_nms_top_n:
         raise Decline("without suppression, Paddle leaves the order of the best pre_nms_top_n boxes unspecified")
     pixel = int(pixel_offset)
-    boxes, scores = _best_boxes(g, scores, deltas, anchors, variances, pre_nms_top_n, pixel)
+    boxes, scores = _best_boxes(g, scores, deltas, anchors, variances, pre_nms_top_n, pixel, later_first=nms_thresh > 0)
     extent = g.Gather(image_shape, [1, 0], axis=1)[:, None]
     boxes = g.Max(g.Min(boxes, g.Concat(extent, extent, axis=2) - pixel), 0)
     centre, size = centres_and_sizes(boxes, pixel)
@@ -48,18 +48,20 @@ def generate_proposals(
 
 
 def _best_boxes(
-    g: Builder, scores: Var, deltas: Var, anchors: Var, variances: Var, limit: int, pixel: int
+    g: Builder, scores: Var, deltas: Var, anchors: Var, variances: Var, limit: int, pixel: int, later_first: bool
 ) -> tuple[Var, Var]:
     """[image, rank, 4] and [image, rank]. Of equal scores, Paddle's suppression visits the later anchor first."""
     images, count = scores.size(0), scores.size(1) * scores.size(2) * scores.size(3)
-    backwards = scores.transpose(0, 2, 3, 1).reshape(images, count)[:, ::-1]
-    scores, order = g.TopK(backwards, g.ints(g.Min(count, limit) if limit > 0 else count), outputs=2)
-    order = count - 1 - order.hint([None, None])
+    kept = g.ints(g.Min(count, limit) if limit > 0 else count)
+    scores, order = g.TopK(scores.transpose(0, 2, 3, 1).reshape(images, count), kept, outputs=2)
+    scores, order = scores.hint([None, None]), order.hint([None, None])
+    if later_first:
+        order = g.GatherElements(order[:, ::-1], g.TopK(scores[:, ::-1], kept, outputs=2)[1].hint([None] * 2), axis=1)
     deltas = g.GatherND(deltas.transpose(0, 2, 3, 1).reshape(images, count, 4), order[..., None], batch_dims=1)
     anchors, variances = (g.Gather(table.reshape(-1, 4), order) for table in (anchors, variances))
     deltas = deltas * variances
     boxes = decoded(g, anchors, deltas[..., :2], g.Min(deltas[..., 2:], _MAX_LOG_GROWTH), pixel)
-    return boxes.hint([None, None, 4]), scores.hint([None, None])
+    return boxes.hint([None, None, 4]), scores
 
 
 def _at_least_one_each(g: Builder, boxes: Var, scores: Var, image: Var, position: Var) -> tuple[Var, Var, Var]:

@@ -7,6 +7,7 @@ import numpy as np
 from converters.builder import Builder, Var
 from converters.checks import failing_if
 from converters.lowerings import ragged
+from converters.lowerings.activations import NAN_SOURCE
 from converters.lowerings.quantization import round_half_away
 from converters.lowerings.registry import lowering
 
@@ -66,9 +67,11 @@ def roi_align(
 
         return [g.loop(pool, [], count=image.size(0))[0].reshape(boxes.size(0), x.size(1), bins[::-1])]
 
-    if x.dtype == np.float64:
-        return by_kernel()[0]
-    return g.cond((x.size(2) <= _SMALL_MAP) & (x.size(3) <= _SMALL_MAP), by_kernel, box_by_box)[0]
+    is_accurate = g.const(True) if x.dtype == np.float64 else (x.size(2) <= _SMALL_MAP) & (x.size(3) <= _SMALL_MAP)
+    (pooled,) = g.cond(is_accurate, by_kernel, box_by_box)
+    if aligned and sampling_ratio <= 0:
+        pooled.value.meta[NAN_SOURCE] = True
+    return pooled
 
 
 def _sample_points(g: Builder, start: Var, bin_side: Var, bins: int, samples: Var, size: Var) -> tuple[Var, Var]:

@@ -1,7 +1,7 @@
 """Sorting, order statistics, searching and counting.
 
-Among equal values the lowest index comes first. That is Paddle's order for argmax, argmin and stable or short sorts.
-For topk, kthvalue and the medians, Paddle's choice among equal values is an accident of its C++ library.
+Among equal values the lowest index comes first. That is Paddle's order for argmax, argmin and stable sorts.
+For the rest, Paddle's choice among equal values is an accident of its C++ library.
 """
 
 from __future__ import annotations
@@ -25,6 +25,10 @@ def _one_axis(g: Builder, x: Var, axis: Var | int) -> int:
 
 
 def _best_index(op_type: str, g: Builder, x: Var, axis: Var, *, keepdims: bool, flatten: bool) -> Var:
+    if x.dtype in (np.float32, np.float64):
+        # Paddle starts from the worst finite number and takes only better ones. ArgMax starts from the first, even NaN.
+        limits = np.finfo(x.dtype)
+        x = g.Where(x > limits.min, x, limits.min) if op_type == "ArgMax" else g.Where(x < limits.max, x, limits.max)
     if flatten or x.rank == 0:
         index = g.emit(op_type, flattened(g, x), axis=0, keepdims=0)
         return index.reshape([1] * x.rank) if keepdims else index

@@ -126,10 +126,10 @@ def test_a_bare_script_among_shadowing_modules_prints_nothing(dense, cache_folde
     assert (done.stdout, done.stderr) == ("onnxruntime False\n", "")
 
 
-def test_verbose_conversion_shows_what_paddle2onnx_prints(convnet, capfd):
-    load(convnet, "disable_cache")
+def test_verbose_conversion_shows_what_paddle2onnx_prints(two_inputs, capfd):
+    load(two_inputs, "disable_cache")
     assert capfd.readouterr() == ("", "")
-    load(convnet, "disable_cache", "enable_verbose_conversion")
+    load(two_inputs, "disable_cache", "enable_verbose_conversion")
     assert "Paddle2ONNX" in capfd.readouterr().err
 
 

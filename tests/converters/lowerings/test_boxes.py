@@ -60,6 +60,7 @@ CASES = [
         dynamic=[(0, 2, 3), (0,)],
         more=[(floats(1, 18, 5, 1) * 8, SIZE[:1])],
     ),
+    case("yolo_scores_of_one", lambda *inputs: yolo(*inputs)[0][1] == 1, floats(2, 18, 9, 9, low=16, high=19), SIZE),
     case("yolo_box_float64", yolo, floats(2, 18, 3, 3, dtype="float64"), SIZE),
 ]
 

@@ -1,9 +1,10 @@
 import numpy as np
+import paddle.nn.functional as F
 import pytest
 from paddle.vision import ops
 
 from tests.converters.lowerings.detection import boxes, counts
-from tests.oracle import case, check, floats, legacy_op
+from tests.oracle import case, check, floats, legacy_op, weight
 
 
 def align(x, b, n):
@@ -27,6 +28,7 @@ LARGE = floats(2, 2, 30, 4000), np.r_[boxes(7) * 3 + [7000, 0, 7000, 0], FLAT[1]
 CASES = [
     case("roi_align", align, X, B, N, dynamic=FREE, more=[HALVES, NONE, FLAT]),
     case("roi_align_large", align, *LARGE, dynamic=FREE, more=[(LARGE[0], boxes(0), counts(0, 0))]),
+    case("relu_clears_flat_boxes", lambda *inputs: F.relu(align(*inputs)[1].flatten(1) @ weight(floats(72, 5))), *FLAT),
     case("roi_align_float64", align, X.astype("float64"), B.astype("float64"), N),
     case("roi_pool", pool, X, B, N, dynamic=FREE, more=[HALVES, NONE, FLAT]),
     case("psroi_pool", position_sensitive, X, B, N, dynamic=FREE, more=[HALVES, NONE, FLAT]),

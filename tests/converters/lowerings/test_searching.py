@@ -52,6 +52,7 @@ def histograms(x):
 SEQUENCE = np.sort(floats(2, 9).round())
 CASES = [
     case("argmax_ties", best, X.round(), dynamic="all", more=SIZES),
+    case("argmax_skips_nan", best, GAPS, more=[*BLANK_ROW, (GAPS * np.inf,), (GAPS * -np.inf,)]),
     case("large_int64", lambda x: (best(x), sorts(x), ranks(x)), LARGE),
     case("zero_d", lambda x: (best(x), sorts(x), paddle.topk(x, 1), paddle.kthvalue(x, 1)), np.array(2, "float32")),
     case("sort_ties", sorts, X.round(), dynamic="all", more=[*SIZES, (X[:0],)]),
@@ -83,6 +84,13 @@ CASES = [
 @pytest.mark.parametrize("row", CASES)
 def test_matches_paddle(row):
     check(row)
+
+
+def test_ties_that_paddle_leaves_open_go_to_the_lowest_index(tmp_path):
+    x = ints(2, 300, high=3).astype("float32")
+    export(tmp_path, lambda x: (paddle.topk(x, 3)[1], paddle.topk(x, 200)[1], paddle.argsort(x, descending=True)), x)
+    for got in session_for(plain_graph(tmp_path)).run(None, {"x0": x}):
+        np.testing.assert_array_equal(got, np.argsort(-x, kind="stable")[:, : got.shape[1]])
 
 
 def test_negative_bins_fail_as_in_paddle(tmp_path):
