@@ -1,7 +1,7 @@
-"""Keeps a forked child from freeing the sessions that it inherits.
+"""Keeps a forked child from freeing the sessions and results that it inherits.
 
-Their threads stayed behind, and freeing one would wait for them for ever. The sessions are held from before the fork,
-since the child may collect garbage before any hook of ours runs in it.
+A session would wait for ever for its threads, which stayed behind. A result goes back to an arena, whose lock one of
+them may have held. Both are held from before the fork, since the child may free them before any hook of ours runs.
 """
 
 from __future__ import annotations
@@ -10,16 +10,31 @@ import ctypes
 import os
 import weakref
 
-_sessions: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
+import numpy as np
+
+_protected: weakref.WeakValueDictionary[int, object] = weakref.WeakValueDictionary()
 _held: list[list[object]] = []  # One entry for each fork in progress.
 
 
-def protect(session: object) -> None:
-    _sessions[id(session)] = session
+def protect(item: object) -> None:
+    _protected[id(item)] = item
+    for held in _held:
+        held.append(item)
+
+
+def protect_result(result: object) -> None:
+    while isinstance(result, np.ndarray) and isinstance(result.base, np.ndarray):
+        result = result.base  # What users' own views of it will hold.
+    if isinstance(result, list):
+        for item in result:
+            protect_result(item)
+    elif not isinstance(result, dict | None):
+        protect(result)
 
 
 def _hold() -> None:
-    _held.append([reference() for reference in _sessions.valuerefs()])
+    _held.append(held := [])
+    held += [reference() for reference in _protected.valuerefs()]
 
 
 def _leak() -> None:

@@ -18,14 +18,14 @@ from predictor.errors import InputError
 from predictor.loading import load_engine
 from predictor.settings import Settings
 from predictor.specs import ModelMetadata, TensorSpec
-from predictor.state import Slot, State
+from predictor.state import State
 from predictor.tensor import InputTensor, OutputTensor, Tensor
 
 Inputs = Mapping[str, Any] | Sequence[Any]
 
 
 class ONNXRuntimePredictor:
-    """Runs one model. Threads may share it: each runs on its own inputs and reads its own results."""
+    """Runs one model. Threads and tasks may share it: those that overlap each get their own inputs and results."""
 
     def __init__(self, config: AnalysisConfig) -> None:
         if not isinstance(config, AnalysisConfig):
@@ -35,8 +35,10 @@ class ONNXRuntimePredictor:
     def _attach(self, engine: Engine, settings: Settings) -> None:
         self._engine: Engine | None = engine
         self.settings = settings
-        self._state = State()
         self._required = [spec.name for spec in engine.inputs if spec.required]
+        self._state = State([spec.name for spec in engine.inputs], self._required)
+        self._running: list[Cancellation] = []
+        self._spare: list[Cancellation] = []  # Making one takes longer than a tiny model's run.
         self._handles: dict[tuple[str, str], Tensor] = {}
         self._is_on_device = engine.device.kind != "cpu"
         self.backend = engine.backend
@@ -96,15 +98,12 @@ class ONNXRuntimePredictor:
 
     def zero_copy_run(self, *, timeout: float | None = None, cancellation: Cancellation | None = None) -> None:
         """Runs on what the input handles hold, and leaves the results in the output handles."""
-        state = self._state
-        slot = state.local.slot or state.slot()
-        unfinished: list[Any] = []
-        slot.outputs = unfinished  # A failed run must not leave the one before looking like its result.
-        feeds, feeder = state.begin_run(slot, self._required)
-        feeder.outputs = unfinished
-        slot.outputs = self._execute(slot, feeds, None, timeout, cancellation)
-        if feeder.outputs is unfinished:
-            feeder.outputs = slot.outputs
+        run, feeds = self._state.begin_run()
+        outputs = None
+        try:
+            outputs = self._execute(feeds, None, timeout, cancellation)
+        finally:
+            self._state.end_run(run, outputs)
 
     @overload
     def run(self, *, timeout: float | None = None, cancellation: Cancellation | None = None) -> None: ...
@@ -135,7 +134,7 @@ class ONNXRuntimePredictor:
         feeds = {name: self._checked(name, data) for name, data in given.items()}
         wanted = None if outputs is None else self._positions(outputs)
         distinct = wanted and list(dict.fromkeys(wanted))
-        results = self._execute(self._state.slot(), feeds, distinct, timeout, cancellation)
+        results = self._execute(feeds, distinct, timeout, cancellation)
         if wanted and distinct:
             results = [results[distinct.index(index)] for index in wanted]
         if self._is_on_device and not any(isinstance(feed, DeviceArray) for feed in feeds.values()):
@@ -151,26 +150,24 @@ class ONNXRuntimePredictor:
         """`run` in the event loop's executor. Cancelling the task stops the run."""
         import asyncio
 
-        run: Callable[..., list[Any]] = self.run
-        cancellation = Cancellation()
-        slot = self._state.slot() if inputs is None else None
-        if slot:  # Taken now: by the time the executor gets to it, another task may have fed.
-            slot.outputs = []
-            inputs = self._state.begin_run(slot, self._required)[0]
+        work: Callable[..., list[Any]] = self.run
+        cancellation, run, results = Cancellation(), None, None
+        if inputs is None:  # Taken now: by the time the executor gets to it, another task may have fed.
+            run, inputs = self._state.begin_run()
         try:
-            results = await asyncio.to_thread(run, inputs, outputs, timeout=timeout, cancellation=cancellation)
+            results = await asyncio.to_thread(work, inputs, outputs, timeout=timeout, cancellation=cancellation)
         except asyncio.CancelledError:
             cancellation.cancel()
             raise
-        if slot and outputs is None:
-            slot.outputs = results
+        finally:
+            if run:
+                self._state.end_run(run, results if outputs is None else None)
         return results
 
     def cancel(self) -> None:
         """Stops this predictor's runs in progress, in every thread. Later runs and its clones are not affected."""
-        for slot in self._state.slots():
-            if running := slot.running:
-                running.cancel()
+        for running in self._running.copy():
+            running.cancel()
 
     def clone(self) -> ONNXRuntimePredictor:
         """A predictor with tensors of its own, on the same session. It may outlive this one."""
@@ -225,26 +222,32 @@ class ONNXRuntimePredictor:
 
     def _execute(
         self,
-        slot: Slot,
         feeds: dict[str, Any],
         wanted: Sequence[int] | None,
         timeout: float | None,
         cancellation: Cancellation | None,
     ) -> list[Any]:
         engine = self._engine or self.engine
-        if cancellation is None:
-            if slot.cancellation.reason:
-                slot.cancellation = Cancellation()
-            # A timer may fire just after its run, so a timed run shares its token with no later one.
-            cancellation = slot.cancellation if timeout is None else Cancellation()
-        slot.running = cancellation
+        # A timer may fire just after its run, so a timed run shares its token with no later one.
+        is_borrowed = cancellation is None and timeout is None
+        cancellation = cancellation or (self._borrow() if is_borrowed else Cancellation())
+        self._running.append(cancellation)
         try:
             if timeout is None:
                 return engine.run(feeds, wanted, cancellation)
             with cancellation.after(timeout):
                 return engine.run(feeds, wanted, cancellation)
         finally:
-            slot.running = None
+            self._running.remove(cancellation)
+            if is_borrowed:
+                self._spare.append(cancellation)
+
+    def _borrow(self) -> Cancellation:
+        try:
+            spare = self._spare.pop()
+        except IndexError:
+            return Cancellation()
+        return Cancellation() if spare.reason else spare
 
     def _by_name(self, inputs: Inputs | None) -> Mapping[str, Any]:
         if isinstance(inputs, list | tuple):

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from converters import runtime
+from converters import forks, runtime
 from converters.converted import ConvertedModel, can_share_weights, is_marked_rows_apart
 from converters.report import ConversionReport
 from predictor.binding import Device, DeviceArray, on_host, run_bound
@@ -134,6 +134,8 @@ class OrtEngine:
         except Exception as error:
             raise cancellation.reason or self._explain(error, feeds) from None
         self._is_slow = time.monotonic() - start > _SLOW_SECONDS
+        for output in outputs:
+            forks.protect_result(output)
         for observe in self.after_run:
             observe(feeds)
         return outputs

@@ -14,11 +14,11 @@ from predictor.binding import on_host
 from predictor.enums import DataType
 from predictor.errors import InputError, RunError
 from predictor.specs import TensorSpec
-from predictor.state import State
+from predictor.state import State, Unfilled
 
 
 class Tensor:
-    """A live view: it shows what the calling thread last fed, or what its last run gave.
+    """A live view: it shows what was last fed, or what the last run gave. `state.py` says whose.
 
     Nothing is ever written in place, so an array from `numpy()` keeps its values through later runs.
     """
@@ -99,6 +99,7 @@ class Tensor:
             value = self._current()
         except RunError:
             value = None
+        value = None if isinstance(value, Unfilled) else value
         return f"Tensor({self.spec.name!r}, {f'{self.spec}, no value' if value is None else values.summary(value)})"
 
     def _checked(self, data: Any) -> Any:
@@ -141,25 +142,25 @@ class InputTensor(Tensor):
             self._accepted = data.shape
 
     def shape(self) -> list[int]:
-        reserved = self._state.slot().reserved.get(self.spec.name)
-        return super().shape() if reserved is None else list(reserved)
+        value = self._current()
+        return list(value.shape) if isinstance(value, Unfilled) else super().shape()
 
     def _required(self) -> Any:
-        if (reserved := self._state.slot().reserved.get(self.spec.name)) is not None:
-            super()._reserve(reserved)
+        if isinstance(value := self._current(), Unfilled):
+            super()._reserve(value.shape)
         return super()._required()
 
     def _current(self) -> Any:
-        return self._state.fed(self.spec.name)
+        return self._state.input(self.spec.name)
 
     def _own(self) -> Any:
-        return self._state.slot().feeds.get(self.spec.name)
+        return self._state.own_input(self.spec.name)
 
     def _set(self, value: Any) -> None:
         self._state.feed(self.spec.name, value)
 
     def _reserve(self, shape: tuple[int, ...]) -> None:
-        self._state.slot().reserved[self.spec.name] = shape  # Most callers copy next, and need no buffer.
+        self._set(Unfilled(shape))  # Most callers copy next, and need no buffer.
 
 
 class OutputTensor(Tensor):
@@ -168,11 +169,15 @@ class OutputTensor(Tensor):
         self._state, self._index = state, index
 
     def _current(self) -> Any:
-        results = self._state.results()
-        return None if results is None else results[self._index]
+        return self._state.output(self._index, is_read=False)
+
+    def _required(self) -> Any:
+        if (value := self._state.output(self._index, is_read=True)) is None:
+            raise self._empty()
+        return value
 
     def _set(self, value: Any) -> None:
         raise InputError(f"{self.spec.name!r} is an output, and only a run can set it. Use get_input_handle.")
 
     def _empty(self) -> Exception:
-        return RunError(f"Output {self.spec.name!r} has no value for this thread yet. Feed the inputs and call run().")
+        return RunError(f"Output {self.spec.name!r} has no value yet. Feed the inputs and call run().")
