@@ -55,6 +55,8 @@ def finish(graph: ir.Graph) -> ir.Model:
     adopted: dict[object, ir.Value] = {}
     for index, node in enumerate(graph.all_nodes()):
         node.name = f"{(node.name or node.op_type).partition('~')[0]}~{index}"
+        if node.op_type == "Conv" and node.outputs[0] not in public:
+            node.outputs[0].name = node.name  # ONNX Runtime renames a convolution after its result.
         for slot, operand in enumerate(node.inputs):
             if operand is None or (tensor := operand.const_value) is None:
                 continue

@@ -18,7 +18,6 @@ from converters.errors import Decline
 
 OPSET = 20
 IR_VERSION = 9
-NCHWC = "com.microsoft.nchwc"  # The domain of ONNX Runtime's operators on blocked tensors.
 _SMALL = 1024  # Elements. Folding may grow a constant up to here, and inference reads constants up to here.
 
 # Types that hold every value of the key exactly, in the order tried. Nothing holds int64 or float64.

@@ -11,7 +11,7 @@ import onnx
 import onnx_ir as ir
 
 from converters.converted import ALIGNMENT, WEIGHTS_FILE, Buffer, ConvertedModel, aligned_buffer
-from converters.nodes import NCHWC, onnx_dtype
+from converters.nodes import onnx_dtype
 from converters.report import ConversionReport
 
 _INLINE_BYTES = 1024  # ONNX Runtime reads shapes and the like from the graph itself.
@@ -41,7 +41,7 @@ def pack(model: ir.Model, report: ConversionReport) -> ConvertedModel:
 
 
 def _rearranges(node: ir.Node) -> bool:
-    return node.domain != NCHWC and node.op_type != "Gather"
+    return node.op_type != "Gather"
 
 
 def unpack(graph: Buffer, weights: Buffer) -> ir.Model:

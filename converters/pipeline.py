@@ -18,9 +18,11 @@ import paddle
 from converters import graphs, legacy, native, runtime
 from converters.assembly import Assembler, Blocked
 from converters.builder import Builder
+from converters.checks import settle_checks
 from converters.converted import ROWS_KEY, SIGNATURE_FORMAT, SIGNATURE_KEY, ConvertedModel
 from converters.errors import ChildDiedError
 from converters.files import PaddleSource
+from converters.graph.rows import keeps_rows_apart
 from converters.guards import guard_concats
 from converters.loading import PaddleModel, open_model
 from converters.nodes import placeholder
@@ -30,8 +32,6 @@ from converters.program import Json, Op, Program, TensorType, Value, parse_progr
 from converters.repairs import repair
 from converters.report import Blocker, ConversionReport, Verification
 from converters.rewrites import half, rewrite
-from converters.rewrites.blocked.machine import block_size
-from converters.rows import keeps_rows_apart
 from converters.verification.engines import OrtRunner, Reference
 from converters.verification.verifier import Verifier
 from converters.worker.channel import Channel, Unpickler
@@ -43,7 +43,6 @@ def warm_up() -> None:
     """Pays once for what every job would otherwise set up after its fork."""
     Builder().Abs(placeholder(np.int64, [1]))
     native.die_at_once_on_a_crash()
-    block_size()
     legacy.program_version()
     gc.freeze()  # Or a job's collection would walk, and so copy, all of Paddle's objects.
 
@@ -127,7 +126,7 @@ class _Conversion:
             probe_graph,
             _HALF_TOLERANCE if self._options.half else 0.0,
         )
-        converted.report.verification = verifier.verify(self._options.samples, "winograd" in converted.report.rewrites)
+        converted.report.verification = verifier.verify(self._options.samples, False)
         return converted if converted.report else ConvertedModel(converted.report)
 
     def _build(
@@ -136,6 +135,7 @@ class _Conversion:
         options = self._options
         graph = self._assembler.build(taps, forced)
         graphs.prune(graph)
+        settle_checks(graph)
         rows = {ROWS_KEY: json.dumps(not taps and keeps_rows_apart(graph))}
         counts = rewrite(graph, options.target, options.skipped_steps) if rewritten else {}
         guard_concats(graph)

@@ -19,8 +19,11 @@ from converters.converted import ALIGNMENT, WEIGHTS_FILE, Buffer
 CPU = "CPUExecutionProvider"
 BFLOAT16_CODE = 16  # In ONNX's TensorProto.
 CHECK_MARK = "check: "  # In the name of a node that fails on purpose, before its reason.
-# The first merges reshapes, and so drops checks. The second's fused kernel is several times slower on a CPU.
-_UNWANTED_OPTIMIZERS = "ReshapeFusion;SkipLayerNormFusion"
+_UNWANTED_OPTIMIZERS = (
+    "ReshapeFusion",  # It drops checks.
+    "ExpandElimination",  # It drops an Expand from 1 to 0.
+    "SkipLayerNormFusion",  # On a CPU the fused kernel takes several times as long as its two parts.
+)
 
 
 def quiet_options(libraries: Sequence[Path] = (), threads: int = 1) -> ort.SessionOptions:
@@ -35,7 +38,7 @@ def quiet_options(libraries: Sequence[Path] = (), threads: int = 1) -> ort.Sessi
 def open_session(
     graph: Buffer | Path, weights: Buffer, options: ort.SessionOptions, providers: Sequence[Any] | None = (CPU,)
 ) -> ort.InferenceSession:
-    options.add_session_config_entry("optimization.disable_specified_optimizers", _UNWANTED_OPTIMIZERS)
+    options.add_session_config_entry("optimization.disable_specified_optimizers", ";".join(_UNWANTED_OPTIMIZERS))
     if is_read_in_place(weights):
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     if weights:

@@ -17,7 +17,7 @@ def is_proved(model: ONNXRuntimePredictor) -> bool:
     if not isinstance(source, OnnxSource) or (model.settings.plan and model.settings.plan.graph):
         return is_marked_rows_apart(model.get_model_metadata().custom_metadata_map)
     try:  # Not from its metadata, which may have outlived an edit of the graph.
-        from converters.rows import onnx_keeps_rows_apart
+        from converters.graph.rows import onnx_keeps_rows_apart
     except ImportError:  # A slim deployment.
         return False
     return onnx_keeps_rows_apart(source.model)

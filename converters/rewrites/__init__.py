@@ -21,12 +21,8 @@ from converters.rewrites import (
     shapes,
     upsampling,
 )
-from converters.rewrites.blocked import tokens, traffic
-from converters.rewrites.blocked.layout import BlockedLayout
-from converters.rewrites.blocked.machine import block_size
-from converters.rewrites.blocked.winograd import use_winograd
 from converters.rewrites.denormals import zero_denormal_weights
-from converters.rewrites.engine import Pass, Rule, apply_in_order, apply_rules
+from converters.rewrites.engine import Pass, Rule, apply_rules
 from converters.rewrites.sharing import share_equal_weights
 
 Stage = list[Rule] | Pass
@@ -34,7 +30,6 @@ Stage = list[Rule] | Pass
 
 def stages(target: Target) -> list[Stage]:
     """A list of rules runs until none of them applies."""
-    blocked = target == "cpu" and block_size()
     return [
         activations.RULES,  # First: folding would take their constants apart.
         one_dimensional.RULES,
@@ -45,30 +40,13 @@ def stages(target: Target) -> list[Stage]:
         shapes.RULES,
         [selection.pick_token_early, *([upsampling.resize_classes_last] if target == "cpu" else [])],
         # These use ONNX Runtime's own operators, or hide a pattern that other runtimes look for.
-        [attention.project_heads_by_convolution] if blocked else [],
         [attention.fuse_attention, shapes.merge_transposes] if target != "portable" else [],
-        *(_TOKENS if blocked else []),
         [linear.linear_as_gemm, activations.softmax_over_planes] if target == "cpu" else [],
-        *(_BLOCKED if blocked else []),
         [shapes.widen_scalar] if target == "cpu" else [],
         Pass("share_sizes", shapes.share_sizes),
         [zero_denormal_weights],  # After everything that multiplies weights, which makes new ones.
         Pass("share_equal_weights", share_equal_weights),
-        Pass("add_in_place", traffic.add_in_place),  # Last: a node that is replaced loses the names.
     ]
-
-
-_TOKENS: list[Stage] = [
-    [tokens.tokens_as_feature_map],
-    Pass("tokens_as_pixels", lambda graph: apply_in_order(graph, tokens.TokensAsPixels())),
-    [affine.fold_into_previous_conv],  # The linear layers' biases.
-    [affine.fold_into_next_conv],  # The layer norms' scales.
-]
-_BLOCKED: list[Stage] = [
-    Pass("keep_blocked", lambda graph: apply_in_order(graph, BlockedLayout())),
-    Pass("winograd", use_winograd),
-    [traffic.pointwise_by_rows],
-]
 
 
 def rewrite(graph: ir.Graph, target: Target, skip: Collection[str] = ()) -> dict[str, int]:

@@ -7,9 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.graph.kinds import AFFINE
 from converters.rewrites.engine import Node, is_float32, maker, rule, users
-
-AFFINE_OPS = ("Add", "Sub", "Mul", "Div", "BatchNormalization")
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ def is_padded(node: Node) -> bool:
     return any(node.attrs.get("pads", ())) or node.attrs.get("auto_pad", "NOTSET") not in ("NOTSET", "VALID")
 
 
-@rule(*AFFINE_OPS)
+@rule(*AFFINE)
 def fold_into_previous_conv(g: Builder, node: Node) -> Var | None:
     """conv(x, w, c) * s + b = conv(x, w * s, c * s + b)"""
     affine = as_affine(node)
@@ -81,7 +80,7 @@ def fold_into_previous_conv(g: Builder, node: Node) -> Var | None:
 @rule("Conv")
 def fold_into_next_conv(g: Builder, conv: Node) -> Var | None:
     """conv(x * s + b, w) = conv(x, w * s) + sum(w * b). Padding is not shifted, so there only the scale can go."""
-    source = maker(conv[0], *AFFINE_OPS, shared=True)
+    source = maker(conv[0], *AFFINE, shared=True)
     affine, weights = as_affine(source), weights_of(conv)
     if not affine or not weights or any(user.op_type != "Conv" for user in users(conv[0])):
         return None
@@ -104,7 +103,7 @@ def fold_into_next_conv(g: Builder, conv: Node) -> Var | None:
 @rule("GlobalAveragePool", "AveragePool")
 def pool_before_affine(g: Builder, pool: Node) -> Var | None:
     """An average commutes with an affine map, which then has less to do, or a convolution to fold into."""
-    source = maker(pool[0], *AFFINE_OPS)
+    source = maker(pool[0], *AFFINE)
     affine = as_affine(source)
     if not source or not affine or is_padded(pool) or pool.attrs.get("ceil_mode"):
         return None
@@ -112,7 +111,7 @@ def pool_before_affine(g: Builder, pool: Node) -> Var | None:
     return source.on(*(pooled if item is not None and item.value is affine.x.value else item for item in source.inputs))
 
 
-@rule(*AFFINE_OPS)
+@rule(*AFFINE)
 def fold_into_previous_matmul(g: Builder, node: Node) -> Var | None:
     """(x @ w + c) * s + b = x @ (w * s) + (c * s + b)"""
     outer = as_affine(node, -1)

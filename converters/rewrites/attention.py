@@ -9,13 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.graph.sizes import Size, items_of
 from converters.rewrites.affine import as_affine
-from converters.rewrites.blocked.tokens import MIN_FEATURES
-from converters.rewrites.engine import Node, is_float32, maker, rule
+from converters.rewrites.engine import Node, is_float32, maker, rule, size_of
 from converters.rewrites.linear import as_linear
-from converters.rewrites.sizes import Size, Sizes
 
-_LONG_ATTENTION = 2**19  # Scores in one head, above which they are better never stored.
 _ADJUSTING = {"Add": (0, 1), "Sub": (0,), "Where": (1, 2), "Reshape": (0,)}  # The operands that may be scores.
 _MAX_ADJUSTMENTS = 5
 
@@ -50,11 +48,6 @@ class _Attention(NamedTuple):
     scale: float
     adjustments: list[tuple[Node, int]]  # Such as masks, in order, each with the position of its scores.
 
-    def adjusted(self, scores: Var) -> Var:
-        for node, position in self.adjustments:
-            scores = node.on(*node.inputs[:position], scores)
-        return scores
-
     @property
     def is_self_attention(self) -> bool:
         kinds = {(part.x.value, part.heads, part.weight.shape, *part.rows) for part in (self.q, self.k, self.v)}
@@ -82,7 +75,7 @@ def _picked(x: Var) -> tuple[Var, int, int] | None:
     return (cut[0], axis % cut[0].rank, start) if is_one else None
 
 
-def _heads(x: Var, axes: list[int], sizes: Sizes) -> _Heads | None:
+def _heads(x: Var, axes: list[int]) -> _Heads | None:
     """Traces back to a linear layer. `axes` says where x has the batch, heads, length and size."""
     scale, part = 1.0, None  # `part` is the index into a fused projection, whose axis is then the last of `axes`.
     while not (split := maker(x, "Reshape", shared=part is not None)):
@@ -95,7 +88,7 @@ def _heads(x: Var, axes: list[int], sizes: Sizes) -> _Heads | None:
             axes = [axis + (axis >= dropped) for axis in axes] + [dropped]
         elif factor == 1:
             return None
-    linear, target = as_linear(split[0]), sizes.held_in(split[1])
+    linear, target = as_linear(split[0]), items_of(split[1].value)
     if not linear or not target or split[0].rank != 3 or axes != ([0, 2, 1, 3] if part is None else [0, 3, 1, 4, 2]):
         return None
     product, weight, bias = linear
@@ -123,48 +116,13 @@ def _attention_at(node: Node) -> _Attention | None:
         scores, scale = _without_scale(scaled)
         product = maker(scores, "MatMul")
         if product and {x.rank for x in (product[0], product[1], node[1], softmax[0])} == {4}:
-            sizes = Sizes()
-            q, v = (_heads(x, [0, 1, 2, 3], sizes) for x in (product[0], node[1]))
-            k = _heads(product[1], [0, 1, 3, 2], sizes)
+            q, v = (_heads(x, [0, 1, 2, 3]) for x in (product[0], node[1]))
+            k = _heads(product[1], [0, 1, 3, 2])
             if q and k and v and v.scale == 1 and (scale := scale * q.scale * k.scale):
                 # A decoding loop would project its keys and values again on every trip.
                 is_local = all(part.product.raw.graph is node.raw.graph for part in (q, k, v))
                 return _Attention(q, k, v, scale, adjustments) if is_local else None
     return None
-
-
-@rule("MatMul")
-def project_heads_by_convolution(g: Builder, node: Node) -> Var | None:
-    """A 1x1 convolution gives [batch, heads, size, length], which matrix products read with no copy."""
-    found = _attention_at(node)
-    if not found or (found.is_self_attention and len(found.q.weight) < MIN_FEATURES):
-        return None
-    entered: dict[object, tuple[Var, Var]] = {}
-
-    def project(part: _Heads, scale: float = 1.0) -> Var:
-        if (key := (part.x.value, *part.rows)) not in entered:
-            x = part.as_split(g)
-            entered[key] = x, g.Reshape(x, [0, 0, 1, len(part.weight)]).transpose(0, 3, 1, 2)
-        x, image = entered[key]
-        weight, bias = (np.float32(scale) * values for values in (part.weight, part.bias))
-        planes = g.Conv(image, weight.T[:, :, None, None], bias)
-        return planes.reshape(x.sizes(0, 1), part.heads, len(bias) // part.heads, x.sizes(1, 2))
-
-    q, k, v = project(found.q, found.scale), project(found.k), project(found.v)
-
-    def at_once() -> list[Var]:
-        return [g.Softmax(found.adjusted(q.transpose(0, 1, 3, 2) @ k)) @ v.transpose(0, 1, 3, 2)]
-
-    def in_tiles() -> list[Var]:
-        tokens = (g.Reshape(x.transpose(0, 3, 1, 2), [0, 0, len(found.q.bias)]) for x in (q, k, v))
-        result = g.MultiHeadAttention(*tokens, num_heads=found.q.heads, scale=1.0, domain="com.microsoft")
-        result.value.type = q.value.type
-        return [g.Reshape(result.hint([None] * 3), g.ints(0, 0, q.sizes(1, 3))).transpose(0, 2, 1, 3)]
-
-    if found.adjustments or not q.shape[1:3] == k.shape[1:3] == v.shape[1:3]:
-        return at_once()[0]
-    is_long = (q.size(3) * k.size(3) >= _LONG_ATTENTION) & g.Equal(q.size(0), k.size(0)) & g.Equal(q.size(0), v.size(0))
-    return g.cond(is_long, in_tiles, at_once)[0]
 
 
 @rule("MatMul")
@@ -181,8 +139,7 @@ def fuse_attention(g: Builder, node: Node) -> Var | None:
         mask = mask.unsqueeze(*range(4 - mask.rank))
         if q.heads == 1 and mask.shape[1] != 1:
             return None
-        sizes = Sizes()
-        if sizes.of(mask, 0) not in (1, sizes.of(x, 0)) or sizes.of(mask, 2) not in (1, sizes.of(x, 1)):
+        if size_of(mask, 0) not in (1, size_of(x, 0)) or size_of(mask, 2) not in (1, size_of(x, 1)):
             x = x.expand(mask.sizes(0, 1), mask.sizes(2, 3), 1).hint([None, None, len(q.weight)])
         length = x.sizes(1, 2)
         mask = mask.expand(1, 1, length, length)

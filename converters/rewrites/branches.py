@@ -5,7 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from converters.builder import Builder, Var
-from converters.rewrites.affine import AFFINE_OPS, Affine, as_affine, weights_of
+from converters.graph.kinds import AFFINE
+from converters.rewrites.affine import Affine, as_affine, weights_of
 from converters.rewrites.engine import Node, maker, rule, same
 
 Weights = tuple[np.ndarray, np.ndarray]
@@ -51,7 +52,7 @@ def _alike(conv: Node, branch: Var) -> Weights | None:
 def _as_kernel(conv: Node, branch: Var, shape: tuple[int, ...]) -> Weights | None:
     """For a branch that only scales and shifts the input."""
     (outputs, inputs, *window), x = shape, conv[0]
-    affine = Affine(x, np.ones(1), np.zeros(1)) if same(branch, x) else as_affine(maker(branch, *AFFINE_OPS))
+    affine = Affine(x, np.ones(1), np.zeros(1)) if same(branch, x) else as_affine(maker(branch, *AFFINE))
     if not affine or not same(affine.x, x) or x.shape[1] != outputs or set(_strides(conv)) != {1}:
         return None
     scale, bias = affine.for_channels(outputs)

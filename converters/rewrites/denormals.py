@@ -10,13 +10,12 @@ from typing import Any
 import numpy as np
 
 from converters.builder import Builder, Var
-from converters.nodes import NCHWC
 from converters.rewrites.engine import Node, rule
 
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
 
-@rule("Conv", "ConvTranspose", "MatMul", "Gemm", f"{NCHWC}.Conv", "com.microsoft.Attention")
+@rule("Conv", "ConvTranspose", "MatMul", "Gemm", "com.microsoft.Attention")
 def zero_denormal_weights(g: Builder, node: Node) -> Var | None:
     cleaned = [_cleaned(node.const(index)) for index in range(len(node.inputs))]
     if all(array is None for array in cleaned):

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from converters import graphs, nodes
 from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph import sizes
 
 _MAX_SWEEPS = 32
 
@@ -92,15 +93,16 @@ def maker(x: Var | None, *op_types: str, shared: bool = False) -> Node | None:
     return node if shared or [user.graph for user in x.value.consumers()] == [raw.graph] else None
 
 
-def is_live(x: Var) -> bool:
-    """False for a remembered value whose node has since been dropped as unread, or was never inserted."""
-    raw = x.value.producer()
-    return raw is None or raw.graph is not None or raw in x.g.nodes
-
-
 def users(x: Var) -> list[Node]:
     """The nodes that read `x`."""
     return [Node(x.g, raw) for raw in x.value.consumers()]
+
+
+def size_of(x: Var, axis: int) -> sizes.Size:
+    """As a formula, which equals only those of sizes that must be the same."""
+    if (shape := sizes.shape_of(x.value)) is None:
+        raise Decline("the rank of an operand is not known until run time")
+    return shape[axis]
 
 
 def same(x: Var | None, y: Var | None) -> bool:
@@ -133,13 +135,6 @@ def apply_rules(graph: ir.Graph, rules: Iterable[Rule], counts: collections.Coun
             return
 
 
-def apply_in_order(graph: ir.Graph, replace: Replace) -> int:
-    """One sweep over the top level, for a rewrite that remembers what it did. Returns the nodes replaced."""
-    count = sum(raw.graph is not None and try_rule(replace, raw) for raw in list(graph))
-    graphs.prune(graph)
-    return count
-
-
 def try_rule(replace: Replace, raw: ir.Node) -> bool:
     g = Builder()
     g.label = _label(raw)
@@ -156,7 +151,7 @@ def try_rule(replace: Replace, raw: ir.Node) -> bool:
     for old, new in zip(raw.outputs, replacement if isinstance(replacement, list) else [replacement], strict=True):
         if new.value.producer() in g.nodes and old.shape is not None:
             new.value.type = old.type
-            new.value.meta.update(old.meta)
+            sizes.inherit(new.value, old)
             new.hint([size if isinstance(size, int) else None for size in old.shape])
         old.replace_all_uses_with(new.value)
     _remove_dead([raw, *g.nodes])

@@ -5,10 +5,8 @@ from __future__ import annotations
 import numpy as np
 
 from converters.builder import Builder, Var
-from converters.rewrites.affine import AFFINE_OPS
+from converters.graph.kinds import AFFINE, ARITHMETIC, UNARY
 from converters.rewrites.engine import Node, maker, rule
-from converters.rewrites.sizes import BROADCASTING
-from converters.rewrites.upsampling import ACTIVATIONS
 
 _HEIGHT = 2
 
@@ -23,9 +21,9 @@ def _image_of(x: Var) -> Var | None:
     return squeeze[0] if squeeze and squeeze[0].rank == 4 and _is_height(squeeze.const(1)) else None
 
 
-@rule(*ACTIVATIONS, *AFFINE_OPS, "Concat")
+@rule(*UNARY, *AFFINE, "Concat")
 def squeeze_later(g: Builder, node: Node) -> Var | None:
-    is_variadic = node.op_type in (*BROADCASTING, "Concat")
+    is_variadic = node.op_type in (*ARITHMETIC, "Concat")
     operands = [x for x in node.inputs[: None if is_variadic else 1] if x is not None]
     images = {x.value: _image_of(x) for x in operands if x.const is None}
     if not images or None in images.values() or node.out.rank != 3 or len(node.raw.outputs) > 1:

@@ -7,9 +7,8 @@ import functools
 import onnx_ir as ir
 
 from converters.builder import Builder, Var
+from converters.graph.kinds import BROADCASTING, UNARY
 from converters.rewrites.engine import Node, maker, rule
-from converters.rewrites.sizes import BROADCASTING
-from converters.rewrites.upsampling import ACTIVATIONS
 
 _ANY_LENGTH = 2**31 - 1  # As the end of a slice.
 
@@ -47,7 +46,7 @@ def _feeding_only(root: Node) -> set[ir.Node]:
     region, pending = {root.raw}, [root[0]]
     while pending:
         x = pending.pop()
-        node = maker(x, "MatMul", "LayerNormalization", *ACTIVATIONS, *BROADCASTING, shared=True)
+        node = maker(x, "MatMul", "LayerNormalization", *UNARY, *BROADCASTING, shared=True)
         if not node or node.raw in region or node.raw.graph is not root.raw.graph or x.value.is_graph_output():
             continue
         if region.issuperset(x.value.consumers()) and (operands := _by_token(node)):
@@ -59,6 +58,6 @@ def _feeding_only(root: Node) -> set[ir.Node]:
 def _by_token(node: Node) -> list[Var]:
     """The leading operands that hold tokens; none if the node mixes them."""
     if node.op_type in BROADCASTING:
-        return [node[0], node[1]]
+        return [x for x in node.inputs if x is not None]
     mixes = (node.op_type == "MatMul" and node[1].rank != 2) or len(node.raw.outputs) > 1
     return [] if mixes or node.attrs.get("axis", -1) not in (-1, node.out.rank - 1) else [node[0]]

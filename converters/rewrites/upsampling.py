@@ -5,10 +5,10 @@ from __future__ import annotations
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.graph.kinds import ACTIVATIONS
 from converters.rewrites.affine import is_padded, weights_of
 from converters.rewrites.engine import Node, maker, rule
 
-ACTIVATIONS = ("Relu", "LeakyRelu", "Sigmoid", "Tanh", "HardSigmoid", "HardSwish", "Clip", "Gelu")
 _MIN_CLASSES = 5
 
 

@@ -1,19 +1,14 @@
 """A batch runs in parts only where that pays, and the answer is the same."""
 
 import itertools
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
-import paddle
 import pytest
 
-from converters.converted import aligned_buffer
-from converters.rewrites.blocked.machine import block_size
 from predictor import splitting
-from predictor.session import OrtEngine
 from tests.models import load
-from tests.oracle import assert_same, export, floats, weight
+from tests.oracle import assert_same, floats
 
 
 @pytest.fixture
@@ -44,23 +39,6 @@ def on_threads(folder, threads):
 )
 def test_a_batch_run_in_pieces_gives_the_same_answer(convnet, threads, shape, pieces, slow_runs, monkeypatch):
     assert pieces_of_a_run(on_threads(convnet, threads), [floats(*shape)], monkeypatch) == pieces
-
-
-@pytest.mark.parametrize("is_copied", [False, True])
-def test_large_weights_get_more_sessions_only_if_those_share_them(is_copied, tmp_path, slow_runs, monkeypatch):
-    if not block_size():
-        pytest.skip("this processor has no blocked kernels")
-
-    def network(x):
-        matrix = weight(floats(2600, 2600) / 50)
-        return paddle.tanh(x @ matrix) @ matrix if is_copied else x @ matrix  # A shared weight stays in a MatMul.
-
-    model = on_threads(export(tmp_path, network, floats(2, 2600)), 2)
-    assert pieces_of_a_run(model, [floats(4, 2600)], monkeypatch) == (1 if is_copied else 2)
-    converted = model.engine._model
-    shifted = aligned_buffer(len(converted.weights) + 1)[1:]  # As bytes that came from another process may lie.
-    shifted[:] = converted.weights
-    assert OrtEngine(replace(converted, weights=shifted), model.engine._settings)._splitter is None
 
 
 @pytest.mark.parametrize(

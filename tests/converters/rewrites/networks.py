@@ -3,15 +3,12 @@
 import numpy as np
 import paddle
 import paddle.nn.functional as F
-import pytest
 
 from converters.rewrites import rewrite
-from converters.rewrites.blocked.machine import block_size
 from tests.oracle import assert_same, export, floats, paddle_outputs, plain_graph, session_for, weight
 
 IMAGES = [floats(2, 4, 6, 8), floats(1, 4, 10, 4)]
 TOKENS = [floats(2, 5, 8), floats(1, 3, 8)]
-blocked_kernels = pytest.mark.skipif(not block_size(), reason="this processor has no blocked kernels")
 
 
 def w(*shape, seed=0):

@@ -19,8 +19,6 @@ from tests.converters.rewrites.networks import (
     norm,
     rewritten,
     shuffle,
-    stem,
-    up,
     w,
 )
 from tests.oracle import floats, weight
@@ -29,11 +27,6 @@ from tests.oracle import floats, weight
 def feed_forward(x):
     y = F.layer_norm(x + linear(x, 8), 8, w(8), w(8, seed=1))
     return F.layer_norm(y + linear(F.gelu(linear(y, 12)), 8, seed=1), 8, w(8, seed=2), w(8, seed=3))
-
-
-def as_map(x, batch=None):
-    """Tokens as an image that is one pixel high."""
-    return x.transpose([0, 2, 1]).reshape([batch or paddle.shape(x)[0], 8, 1, -1])
 
 
 def fused_projection(x):
@@ -160,15 +153,6 @@ RULES = {
             lambda x: attend(*(heads(x, n) for n in range(3)), axis=2),
         ],
     ),
-    "project_heads_by_convolution": (
-        TOKENS,
-        [
-            lambda x: attend(*(heads(y, n) for y in [linear(x, 70)] for n in range(3)), x[:, :, 0].unsqueeze([1, 2])),
-            lambda x: attend(heads(x[:, :2], 0), heads(F.relu(x), 1), heads(x, 2)),
-            lambda x: fused_projection(linear(x, 64)),
-        ],
-        [fused_projection, lambda x: attend(heads(x, 0), heads(F.relu(x), 1), heads(x, 2), axis=2)],
-    ),
     "pick_token_early": (
         TOKENS,
         [
@@ -184,25 +168,15 @@ RULES = {
             lambda x: (x @ x.transpose([0, 2, 1]))[:, 0],
         ],
     ),
-    "tokens_as_feature_map": (
-        TOKENS,
-        [lambda x: conv(as_map(x), 6, 3), lambda x: up(as_map(x), mode="bilinear")],
-        [lambda x: conv(as_map(x, batch=1), 6, 3), lambda x: as_map(x) * 2],
-    ),
     "pointwise_conv_as_matmul": (
         [*IMAGES, floats(0, 4, 6, 8)],
         [lambda x: conv(x, 6)],
         [lambda x: conv(x, 6, stride=2), lambda x: conv(x, 6, 3)],
     ),
-    "pointwise_by_rows": (
-        [*IMAGES, floats(2, 4, 50, 70)],
-        [lambda x: F.relu(conv(y := stem(x, 48), 48) * 2 + F.tanh(y)), lambda x: conv(stem(x, 48), 20)],
-        [
-            lambda x: conv(stem(x, 48), 20, stride=2),
-            lambda x: conv(stem(x, 400), 20),
-            lambda x: conv(F.tanh(conv(x, 48, 3, stride=8)), 20),
-            lambda x: conv(F.tanh(conv(x, 48, 3, stride=[4, 1])), 20),
-        ],
+    "drop_idle_expand": (
+        TOKENS,
+        [lambda x: F.tanh(x).expand([paddle.shape(x)[0], -1, 8])],
+        [lambda x: x[:, :1].expand([-1, paddle.shape(x)[1], 8]), lambda x: x.expand([1, -1, -1, 8])],
     ),
     "softmax_over_planes": (
         IMAGES,
@@ -218,7 +192,7 @@ def rule_names():
 
 
 def test_every_rule_has_a_row():
-    assert rule_names() <= set(RULES)
+    assert rule_names() == set(RULES)
 
 
 @pytest.mark.parametrize(
@@ -226,8 +200,6 @@ def test_every_rule_has_a_row():
     [(name, fires, k) for name, row in RULES.items() for fires in (True, False) for k in range(len(row[2 - fires]))],
 )
 def test_rule(name, fires, index, tmp_path):
-    if name not in rule_names():
-        pytest.skip("it needs blocked kernels")
     inputs, *functions = RULES[name]
     target, dynamic = "gpu" if "as_matmul" in name else "cpu", (0,) if inputs is SIGNALS else None
     counts, _ = rewritten(tmp_path, functions[not fires][index], inputs, target, dynamic)

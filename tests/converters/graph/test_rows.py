@@ -6,7 +6,8 @@ import paddle.nn.functional as F
 import pytest
 
 from converters import graphs
-from converters.rows import keeps_rows_apart
+from converters.graph.rows import keeps_rows_apart
+from tests.converters.graph.random_graphs import opened, outcome, random_feeds, random_graph
 from tests.models import onnx_model
 from tests.oracle import assert_same, export, floats, plain_graph, session_for, weight
 
@@ -33,6 +34,8 @@ MIXED = {
     "crossed_broadcast": lambda x: x[:, 0, :1] + x[:, 0, 0],
     "selected_boxes": lambda x: x[x[:, 0, 0] > 0],
     "one_output_without_rows": lambda x: (x * 2, x.sum()),
+    "frames_across_rows": lambda x: F.relu(x[:, 0].reshape([-1, 4])).reshape([paddle.shape(x)[0], -1]),
+    "a_fixed_number_of_rows": lambda x: x.expand([3, 4, 6]),
     "noise": lambda x: x + paddle.rand([1, 4, 6]),
 }
 
@@ -46,6 +49,25 @@ def test_the_proof(name, tmp_path):
         session = session_for(graph)
         one_by_one = zip(*(session.run(None, {"x0": row[None]}) for row in X))
         assert_same(session.run(None, {"x0": X}), list(map(np.concatenate, one_by_one)))
+
+
+def test_whatever_passes_gives_each_row_the_same_answer_alone_and_in_company():
+    passed = answered = 0
+    for seed in range(4000):
+        graph, rng = random_graph(seed), np.random.default_rng(seed)
+        graphs.prune(graph)
+        if not keeps_rows_apart(graph) or not (session := opened(graph)):
+            continue
+        passed += 1
+        for rows in (2, 3, 4, 6):
+            feeds = random_feeds(graph, rows, rng)
+            alone = [outcome(session, {name: x[[row]] for name, x in feeds.items()}) for row in range(rows)]
+            together = outcome(session, feeds)
+            assert (together is None) == any(result is None for result in alone), (seed, graph)
+            if together is not None:
+                np.testing.assert_allclose(together, np.concatenate(alone), atol=1e-4, err_msg=f"{seed} {graph}")
+                answered += 1
+    assert passed > 500 and answered > 1500
 
 
 def test_dynamic_quantisation_mixes_rows_through_its_scale():
