@@ -13,6 +13,7 @@ from converters.builder import Builder, Complex, Var
 from converters.errors import Decline
 from converters.lowerings.complex import as_complex, as_real, part_type
 from converters.lowerings.registry import COMPLEX_LOWERINGS, LOWERINGS, Lowering, is_left_to_paddle2onnx, keywords_for
+from converters.operand_checks.registry import checked_operands
 from converters.program import ArrayType, Block, Op, Program, TensorType, Type, Value, VectorType
 from converters.report import Blocker
 
@@ -124,8 +125,9 @@ class Assembler:
         if isinstance(route, Decline):
             raise route
         try:
+            operands = checked_operands(self._g, op, operands, self._program.legacy)
             if isinstance(route, stock.Island):
-                return tuple(route.replay(self._g, [self._values[value] for value in stock.fed_values(op)]))
+                return tuple(route.replay(self._g, list(stock.fed_operands(op.operands, operands))))
             return route(self._g, *operands, **keywords_for(route, op))
         except (TypeError, ValueError, KeyError, IndexError, AttributeError) as error:
             # Typically an operand or attribute that another version of Paddle added or dropped.

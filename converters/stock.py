@@ -38,7 +38,7 @@ class Island:
     """The ONNX nodes for one use of an operator."""
 
     nodes: list[onnx.NodeProto]
-    inputs: list[str]  # One for each of `fed_values(op)`.
+    inputs: list[str]  # One for each of `fed_operands`.
     outputs: list[Any]  # For each result: a name, a list of names, or None when unused.
 
     def replay(self, g: Builder, operands: list[Var]) -> list[Any]:
@@ -47,9 +47,13 @@ class Island:
         return [[scope[n] for n in name] if isinstance(name, list) else scope.get(name) for name in self.outputs]
 
 
-def fed_values(op: Op) -> list[Value]:
-    """The tensors that an operator's island takes as inputs."""
-    return [value for value in _leaves(op.operands) if not _is_literal(value)]
+def fed_operands(values: Iterable[Value | None], converted: Iterable[Any]) -> Iterator[Var]:
+    """Of an operator's converted operands, the tensors that its island takes as inputs."""
+    for value, item in zip(values, converted):
+        if value is not None and value.producer is not None and value.producer.name == "builtin.combine":
+            yield from fed_operands(value.producer.operands, item)
+        elif value is not None and value.type is not None and not _is_literal(value):
+            yield item
 
 
 def convert_ops(ops: list[Op], used: set[Value]) -> dict[Op, Island | Decline]:
@@ -148,14 +152,6 @@ class _Writer:
 
 def _is_literal(value: Value) -> bool:
     return value.producer is not None and value.producer.name in _LITERALS and isinstance(value.type, TensorType)
-
-
-def _leaves(values: Iterable[Value | None]) -> Iterator[Value]:
-    for value in values:
-        if value is not None and value.producer is not None and value.producer.name == "builtin.combine":
-            yield from _leaves(value.producer.operands)
-        elif value is not None and value.type is not None:
-            yield value
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:

@@ -38,7 +38,7 @@ def conv(
     data_format: str,
 ) -> Var:
     x = channels_first(x, data_format)
-    slides = slides_over(x, spatial_sizes(weight), strides, paddings, padding_algorithm, dilations)
+    slides = slides_over(spatial_sizes(x), spatial_sizes(weight), strides, paddings, padding_algorithm, dilations)
     if x.dtype == np.float64:
         y = _conv_by_matmul(g, x, weight, slides, groups)
         return in_layout(y if bias is None else y + bias.reshape(-1, [1] * len(slides)), data_format)
@@ -66,9 +66,9 @@ def conv_transpose(
 ) -> Var:
     x = channels_first(x, data_format)
     # For SAME, Paddle pads as it would for a forward convolution of this input.
-    slides = slides_over(x, spatial_sizes(weight), strides, paddings, padding_algorithm, dilations)
+    slides = slides_over(spatial_sizes(x), spatial_sizes(weight), strides, paddings, padding_algorithm, dilations)
     wanted = g.ints(op.attrs.get("output_size", []) if output_size is None else output_size)
-    natural = [(slide.size - 1) * slide.stride + slide.span - slide.before - slide.after for slide in slides]
+    natural = [slide.transposed_size for slide in slides]
     if wanted.shape == (0,):
         extras = [g.const(extra) for extra in output_padding or [0] * len(slides)]
     else:

@@ -68,7 +68,7 @@ def pool(
     kind = "max" if norm_type == math.inf else pooling_type
     if kind == "max" and adaptive:
         raise Decline("Paddle's CPU kernel slides a fixed window when this operator asks for an adaptive maximum")
-    sizes = spatial_sizes(x) if global_pooling else _per_spatial_axis(g, op.attrs.get("kernel_size", kernel), x)
+    sizes = spatial_sizes(x) if global_pooling else per_spatial_axis(g, op.attrs.get("kernel_size", kernel), x)
     if kind == "lp":
         sums = _pooled(g, g.Pow(x, g.const(norm_type, x.dtype)), "sum", sizes, op.attrs)
         return in_layout(g.Pow(sums, g.const(1 / norm_type, x.dtype)), data_format)
@@ -78,7 +78,7 @@ def pool(
 @lowering("max_pool2d_with_index", "max_pool3d_with_index")
 def max_pool_with_index(g: Builder, x: Var, *, kernel_size: list[int], global_pooling: bool, op: Op) -> tuple[Var, Var]:
     """The indices get nodes of their own, which are dropped when nothing reads them."""
-    kernel = spatial_sizes(x) if global_pooling else _per_spatial_axis(g, kernel_size, x)
+    kernel = spatial_sizes(x) if global_pooling else per_spatial_axis(g, kernel_size, x)
     plan = _plan(g, x, "max", kernel, op.attrs)
     if plan.node:
         _, flat = g.MaxPool(x, outputs=2, **plan.node)
@@ -101,7 +101,7 @@ def fractional_max_pool(
 
 @lowering("unpool", "unpool3d")
 def unpool(g: Builder, x: Var, indices: Var, output_size: Var | list[Var] | None = None, *, op: Op) -> Var:
-    sizes = _per_spatial_axis(g, op.attrs["output_size"] if output_size is None else output_size, x)
+    sizes = per_spatial_axis(g, op.attrs["output_size"] if output_size is None else output_size, x)
     if any((static(size) or 0) < 0 for size in sizes):
         raise Decline("its output size was computed from sizes unknown at export")
     flat = (x.sizes(0, 2), product(spatial_sizes(x)))
@@ -109,7 +109,7 @@ def unpool(g: Builder, x: Var, indices: Var, output_size: Var | list[Var] | None
     return g.ScatterElements(zeros, indices.reshape(*flat), x.reshape(*flat), axis=2).reshape(x.sizes(0, 2), sizes)
 
 
-def _per_spatial_axis(g: Builder, sizes: Any, x: Var) -> list[Var]:
+def per_spatial_axis(g: Builder, sizes: Any, x: Var) -> list[Var]:
     """One 0-D value for each spatial axis of `x`."""
     if isinstance(sizes, list):
         return [g.ints(size).scalar() for size in sizes[2 - x.rank :]]
@@ -140,7 +140,7 @@ def _plan(g: Builder, x: Var, kind: str, kernel: list[Var], attrs: dict[str, Any
             return _Plan({"kernel_shape": widths, "strides": widths})
         return _Plan(axes=tuple(_adaptive_windows(g, size, count) for size, count in zip(sizes, counts)))
     algorithm = attrs.get("padding_algorithm", "EXPLICIT")
-    slides = slides_over(x, kernel, attrs["strides"], attrs["paddings"], algorithm)
+    slides = slides_over(sizes, kernel, attrs["strides"], attrs["paddings"], algorithm)
     if ceil_mode := attrs.get("ceil_mode", False):
         slides = [_rounded_up(g, slide) for slide in slides]
     counts_padding = kind == "avg" and not attrs["exclusive"] and any(static(s.before) != 0 for s in slides)

@@ -41,7 +41,7 @@ def shuffle_channel(g: Builder, x: Var, *, group: int) -> Var:
 def unfold(
     g: Builder, x: Var, *, kernel_sizes: list[int], strides: list[int], paddings: list[int], dilations: list[int]
 ) -> Var:
-    slides = _slides(g, [x.size(2), x.size(3)], kernel_sizes, strides, paddings, dilations)
+    slides = patch_slides(g, [x.size(2), x.size(3)], kernel_sizes, strides, paddings, dilations)
     depth = x.size(1) * kernel_sizes[0] * kernel_sizes[1]
     return patches(g, x, slides).reshape(x.size(0), depth, product([slide.count for slide in slides]))
 
@@ -61,7 +61,7 @@ def fold(
         return g.Col2Im(x, output_sizes, kernel_sizes, strides=strides, pads=paddings, dilations=dilations)
     # Unfolding the pixels' own numbers tells where each value goes. They count from 1, so padding lands in slot 0.
     area, taps = output_sizes[0] * output_sizes[1], kernel_sizes[0] * kernel_sizes[1]
-    slides = _slides(g, [g.const(size) for size in output_sizes], kernel_sizes, strides, paddings, dilations)
+    slides = patch_slides(g, [g.const(size) for size in output_sizes], kernel_sizes, strides, paddings, dilations)
     slots = patches(g, (g.arange(area) + 1).reshape(1, 1, output_sizes), slides).reshape(-1)
     planes = (x.size(0), x.size(1) / taps)
     values = x.reshape(planes, x.size(2) * taps)
@@ -70,7 +70,7 @@ def fold(
     return sums[:, :, 1:].reshape(planes, output_sizes)
 
 
-def _slides(
+def patch_slides(
     g: Builder, sizes: list[Var], kernel: list[int], strides: list[int], paddings: list[int], dilations: list[int]
 ) -> list[Slide]:
     """`paddings` is top, left, bottom, right."""

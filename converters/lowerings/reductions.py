@@ -165,7 +165,7 @@ def _norm(g: Builder, x: Var, order: float, axis: Axis = (), keepdim: bool = Fal
         result = _reduce("ReduceMax" if order > 0 else "ReduceMin", g, g.Abs(x), axis, keepdim)
     else:
         powers = g.Pow(g.Abs(x), g.const(order, x.dtype))
-        result = g.Pow(_reduce("ReduceSum", g, powers, axis, keepdim), g.const(1 / order, x.dtype))
+        result = g.Pow(_reduce("ReduceSum", g, powers, axis, keepdim), g.const(np.float32(1 / order), x.dtype))
     return result if all(x.shape) else g.Where(g.Equal(g.Size(x), 0), 0, result)
 
 
@@ -194,13 +194,10 @@ def dist(g: Builder, x: Var, y: Var, *, p: float) -> Var:
     return _norm(g, x - y, p)
 
 
-def _capped(g: Builder, x: Var, norm: Var, limit: float) -> Var:
-    return x * g.Where(norm <= limit, 1, limit / norm).astype(x.dtype)
-
-
 @lowering("clip_by_norm")
 def clip_by_norm(g: Builder, x: Var, *, max_norm: float) -> Var:
-    return _capped(g, x, _norm(g, x, 2), max_norm)
+    norm = _norm(g, x, 2)
+    return x * g.Where(norm <= max_norm, 1, max_norm / norm).astype(x.dtype)
 
 
 @lowering("renorm")
@@ -208,4 +205,5 @@ def renorm(g: Builder, x: Var, *, p: float, axis: int, max_norm: float) -> Var:
     if p == 0 or math.isinf(p):
         raise Decline(f"Paddle does not compute a norm for p={p}")
     others = [index for index in range(x.rank) if index != axis % x.rank]
-    return _capped(g, x, _norm(g, x, p, others, keepdim=True) if others else g.Abs(x), max_norm)
+    norm = _norm(g, x, p, others, keepdim=True) if others else g.Abs(x)
+    return x * g.Where(norm > max_norm, max_norm / norm, 1).astype(x.dtype)  # A NaN norm leaves its slice as it is.

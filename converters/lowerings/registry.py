@@ -47,8 +47,8 @@ def is_left_to_paddle2onnx(op: Op) -> bool:
     return op.name in STOCK
 
 
-def keywords_for(function: Lowering, op: Op) -> dict[str, Any]:
-    available = op.attrs | {"op": op}
+def keywords_for(function: Lowering, op: Op, **extras: Any) -> dict[str, Any]:
+    available = op.attrs | {"op": op} | extras
     wanted = _keyword_names(function)
     return available if wanted is None else {name: available[name] for name in wanted if name in available}
 

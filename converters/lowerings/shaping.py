@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.checks import failing_if
 from converters.lowerings.operands import (
     Int,
     IntArray,
@@ -46,12 +47,15 @@ def reshape(g: Builder, x: Var, sizes: IntArray) -> Var:
     target = g.ints(sizes)
     if target.const is not None:
         return _reshape_to_constant(g, x, target.const.tolist())
-    parts = joined_parts(target)
-    may_copy = any(0 in part.const for part in parts if part.const is not None) or not all(map(_is_computed, parts))
-    result = g.Reshape(x, target, allowzero=int(not may_copy))
+    result = g.Reshape(x, target, allowzero=int(not may_copy_sizes(target)))
     if target.shape[0] is None:
         return result
     return result.hint([size if isinstance(size, int) and size > 0 else None for size in entries(g, target)])
+
+
+def may_copy_sizes(target: Var) -> bool:
+    parts = joined_parts(target)
+    return any(0 in part.const for part in parts if part.const is not None) or not all(map(_is_computed, parts))
 
 
 def _is_computed(sizes: Var) -> bool:
@@ -87,7 +91,7 @@ def flatten(g: Builder, x: Var, *, start_axis: int, stop_axis: int) -> Var:
 
 @lowering("squeeze")
 def squeeze(g: Builder, x: Var, axes: IntArray, *, op: Op) -> Var:
-    """Axes whose size is not 1 stay."""
+    """Axes whose size is not 1 stay. A graph's ranks are fixed, so a free size must be as the exporter expected."""
     if x.rank == 0:
         return x
     named = {axis % x.rank for axis in known_ints(g, axes, "the list of axes")}
@@ -95,9 +99,15 @@ def squeeze(g: Builder, x: Var, axes: IntArray, *, op: Op) -> Var:
     if not named and None in sizes:
         return g.Squeeze(x)
     dropped = [axis for axis in sorted(named or range(x.rank)) if sizes[axis] in (1, None)]
-    if declared(op.results[0]).rank > x.rank - len(dropped):  # Some exporters expect an unknown size not to be 1.
-        dropped = [axis for axis in dropped if sizes[axis] == 1]
-    return x.squeeze(*dropped)
+    unknown = [axis for axis in dropped if sizes[axis] is None]
+    keeps_unknown = declared(op.results[0]).rank > x.rank - len(dropped)  # Some exporters expect them not to be 1.
+    for axis in unknown:
+        is_one = g.Equal(x.size(axis), 1)
+        reason = (
+            f"axis {axis} {'has' if keeps_unknown else 'does not have'} size 1, so the rank is not the exported one"
+        )
+        x = failing_if(g, is_one if keeps_unknown else ~is_one, x, reason)
+    return x.squeeze(*(axis for axis in dropped if not (keeps_unknown and axis in unknown)))
 
 
 @lowering("unsqueeze")

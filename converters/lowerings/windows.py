@@ -31,8 +31,9 @@ def along(values: Var, axis: int, rank: int) -> Var:
     return values.reshape(-1, [1] * (rank - 1 - axis % rank))
 
 
-def spatial_sizes(x: Var) -> list[Var]:
-    return [x.size(axis) for axis in range(2, x.rank)]
+def spatial_sizes(x: Var, layout: str = "NCHW") -> list[Var]:
+    first = 1 if is_channels_last(layout) else 2
+    return [x.size(first + axis) for axis in range(x.rank - 2)]
 
 
 def static(size: Int) -> int | None:
@@ -66,9 +67,19 @@ class Slide:
         """Division truncates, so a window a little larger than the input still fits once."""
         return (self.size + self.before + self.after - self.span) / self.stride + 1
 
+    @property
+    def least_size(self) -> Var:
+        """The smallest input with a `count` of 1."""
+        return self.span - self.before - self.after - self.stride + 1
+
+    @property
+    def transposed_size(self) -> Var:
+        """Of a transposed convolution's result, before any output padding."""
+        return (self.size - 1) * self.stride + self.span - self.before - self.after
+
 
 def slides_over(
-    x: Var,
+    sizes: Sequence[Var],
     kernel: Sequence[Var],
     strides: Sequence[int],
     paddings: Sequence[int],
@@ -77,9 +88,9 @@ def slides_over(
 ) -> list[Slide]:
     """Paddle's padding rules. `paddings` has one entry or a (before, after) pair for each spatial axis."""
     slides = []
-    for axis, (size, width, stride, dilation) in enumerate(zip(spatial_sizes(x), kernel, strides, dilations)):
+    for axis, (size, width, stride, dilation) in enumerate(zip(sizes, kernel, strides, dilations)):
         if algorithm == "SAME":  # Paddle drops the dilation here.
-            slides.append(Slide(size, width, stride, *_same_padding(x.g, size, width, stride)))
+            slides.append(Slide(size, width, stride, *_same_padding(size.g, size, width, stride)))
             continue
         pair = paddings[2 * axis : 2 * axis + 2] if len(paddings) == 2 * len(kernel) else [paddings[axis]] * 2
         before, after = (0, 0) if algorithm == "VALID" else pair

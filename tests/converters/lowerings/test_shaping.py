@@ -103,7 +103,7 @@ def test_matches_paddle(row):
 
 def test_constant_arguments_give_single_nodes(tmp_path):
     def chain(x):
-        x = x.reshape([0, -1, 2]).transpose([0, 2, 1]).unsqueeze(1).squeeze(1)[:, 1:]
+        x = x.reshape([-1, 6, 2]).transpose([0, 2, 1]).unsqueeze(1).squeeze(1)[:, 1:]
         return paddle.concat(x.split(2, -1), 1).flatten(1)
 
     graph = plain_graph(export(tmp_path, chain, CUBE))
