@@ -1,45 +1,52 @@
 """Switches off single lowerings and repairs, and counts how many of the wrong models verification catches.
 
-python -m benchmarks.planted_faults CORPUS.tar.xz
+python -m benchmarks.planted_faults CORPUS [PATTERN]
 
-A corpus case is a model folder with samples.npz, which has Paddle's outputs. The samples only judge: verification
-makes its own probes.
+CORPUS is a folder of cases, or a tar archive of one. A case is a model folder with samples.npz, which has Paddle's
+outputs. The samples only judge: verification makes its own probes.
 """
 
 from __future__ import annotations
 
 import collections
+import contextlib
+import copy
 import os
 import sys
 import tarfile
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from converters.errors import ChildDiedError
 from converters.files import PaddleSource, find_model
 from converters.isolation import isolated
 from converters.loading import open_model
 from converters.lowerings.registry import LOWERINGS
 from converters.options import ConversionOptions
-from converters.pipeline import convert_source
+from converters.pipeline import convert_source, warm_up
 from converters.program import parse_program
 from converters.repairs import REPAIRS, repair
-from converters.verification.compare import compare
 from converters.verification.engines import OrtRunner, RunFailed
+from tests.oracle import difference
 
 _PLUMBING = ("builtin.", "full", "assign")
+_RUN_SECONDS = 5
+_FAULT_SECONDS = 600
 
 
 def faults(source: PaddleSource) -> dict[str, ConversionOptions]:
     """Those that change something for this model."""
 
     def outline(skip: list[str]) -> list[tuple[object, ...]]:
-        repair(program := parse_program(model.document(), model.is_legacy), skip)
+        repair(program := parse_program(copy.deepcopy(document), model.is_legacy), skip)
         return [(op.name, op.tagged_attrs, [result.type for result in op.results]) for op in program.body.walk()]
 
     with open_model(source) as model:
+        document = model.document()
         whole = outline([])
         repairs = [step.__name__ for step in REPAIRS if outline([step.__name__]) != whole]
     names = {str(name) for name, *_ in whole if name in LOWERINGS and not str(name).startswith(_PLUMBING)}
@@ -47,43 +54,57 @@ def faults(source: PaddleSource) -> dict[str, ConversionOptions]:
     return found | {name: ConversionOptions(skipped_steps=frozenset([name])) for name in repairs}
 
 
-def outcome(case: Path, source: PaddleSource, options: ConversionOptions) -> str:
+def effect(case: Path, source: PaddleSource, options: ConversionOptions) -> str:
+    """What the fault does to a model that nobody verifies."""
     unchecked = convert_source(source, replace(options, verify=False, rewrite=False))
     if not unchecked.report:
         return "refused anyway"
     runner, samples = OrtRunner(unchecked, []), np.load(case / "samples.npz")
+    feeds = [{key[4:]: samples[key] for key in samples if key.startswith(f"in{k}/")} for k in (0, 1)]
     try:
-        results = [
-            runner.run({key[4:]: samples[key] for key in samples if key.startswith(f"in{k}/")}, 20) for k in (0, 1)
-        ]
+        results = [runner.run(given, _RUN_SECONDS) for given in feeds]
     except RunFailed:
-        kind = "fails at run time"
-    else:
-        if not any(compare(got, samples[f"out{k}/{i}"]).problem for k in (0, 1) for i, got in enumerate(results[k])):
-            return "still right"
-        kind = "silently wrong"
+        return "fails at run time"
+    pairs = [(got, samples[f"out{k}/{index}"]) for k in (0, 1) for index, got in enumerate(results[k])]
+    return "silently wrong" if any(difference(*pair) for pair in pairs) else "still right"
+
+
+def outcome(case: Path, source: PaddleSource, options: ConversionOptions) -> str:
+    if (kind := effect(case, source, options)) in ("refused anyway", "still right"):
+        return kind
     report = convert_source(source, options).report
-    outcome = {"verified": "MISSED"}.get(report.verification.status, "left to the first run") if report else "caught"
-    return f"{kind}, {outcome}"
+    return f"{kind}, {f'MISSED ({report.verification.status})' if report else 'caught'}"
 
 
-def main() -> None:
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
-    counts: collections.Counter[str] = collections.Counter()
-    with tempfile.TemporaryDirectory() as folder, tarfile.open(sys.argv[1]) as tar:
+@contextlib.contextmanager
+def unpacked(corpus: Path) -> Iterator[Path]:
+    if corpus.is_dir():
+        yield corpus
+        return
+    with tempfile.TemporaryDirectory() as folder, tarfile.open(corpus) as tar:
         tar.extractall(folder, filter="data")
-        for case in sorted(Path(folder).glob(sys.argv[2] if sys.argv[2:] else "*")):
+        yield Path(folder)
+
+
+def main() -> int:
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    warm_up()
+    counts: collections.Counter[str] = collections.Counter()
+    with unpacked(Path(sys.argv[1])) as folder:
+        for case in sorted(folder.glob(sys.argv[2] if sys.argv[2:] else "*")):
             source = find_model(case)
             assert isinstance(source, PaddleSource)
             for name, options in faults(source).items():
                 try:
-                    counts[found := isolated(outcome, case, source, options)] += 1
-                except RuntimeError:
-                    counts[found := "refused anyway"] += 1
-                if "MISSED" in found:
+                    found = isolated(outcome, case, source, options, seconds=_FAULT_SECONDS)
+                except ChildDiedError:  # As a worker's death refuses a model.
+                    found = "refused anyway"
+                counts[f"{case.suffix[1:]}: {found}"] += 1
+                if "," in found:
                     print(f"{case.name} without {name}: {found}", flush=True)
-    print(dict(sorted(counts.items())))
+    print(*(f"{count:5} {found}" for found, count in sorted(counts.items())), sep="\n")
+    return any("MISSED" in found for found in counts)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
