@@ -18,7 +18,6 @@ from benchmarks.compare import PEERS
 from converters import conversion, packing
 from converters.files import PaddleSource, find_model
 from converters.options import ConversionOptions
-from converters.verification.compare import compare
 from predictor import AnalysisConfig, create_predictor
 from predictor.gpu import driver
 from predictor.timing import process, race
@@ -37,12 +36,14 @@ def on_gpu(folder: Path) -> AnalysisConfig:
 
 
 def problem_with(case: Path) -> str:
+    from tests.oracle import difference  # Only here, since it imports Paddle.
+
     try:
         model, samples = create_predictor(on_gpu(case)), np.load(case / "samples.npz")
         for k in (0, 1):
             outputs = model.run({name: samples[f"in{k}/{name}"] for name in model.get_input_names()})
             for index, got in enumerate(outputs):
-                if problem := compare(got, samples[f"out{k}/{index}"]).problem:
+                if problem := difference(got, samples[f"out{k}/{index}"]):
                     return problem
     except (RuntimeError, ValueError) as error:
         return str(error)

@@ -44,12 +44,20 @@ def convert(source: PaddleSource, options: ConversionOptions) -> ConvertedModel:
     return dataclasses.replace(model, source_digest=model.source_digest or digest)
 
 
-def settle(source: PaddleSource, options: ConversionOptions, feeds: Feeds, cache_as: str = "") -> ConversionReport:
-    """Verifies an `unverified` conversion on real inputs, and caches the verdict under the digest `cache_as`."""
-    model = _convert_in_worker(source, dataclasses.replace(options, samples=[feeds]))
-    if cache_as and model.report.verification.status in ("verified", "mismatch"):
-        cache.store(cache_key(cache_as, options), model, "a model verified on its first run")
-    return model.report
+def settle(
+    source: PaddleSource, options: ConversionOptions, report: ConversionReport, feeds: Feeds, cache_as: str = ""
+) -> ConvertedModel:
+    """Converts again what `report` calls `unverified`, on real inputs. The verdict holds only for the graph returned.
+
+    It is cached under the digest `cache_as`.
+    """
+    rewrite = options.rewrite and not report.rewrite_failure  # Passing now would not undo their failure on a probe.
+    model = _convert_in_worker(source, dataclasses.replace(options, samples=[feeds], rewrite=rewrite))
+    if report.rewrite_failure:
+        model.report.drop_rewrites(report.rewrite_failure)
+    if not cache_as or model.report.verification.status not in ("verified", "mismatch"):
+        return model
+    return _stored(cache_key(cache_as, options), model, "a model verified on its first run")
 
 
 def _convert_and_store(source: PaddleSource, options: ConversionOptions, digest: str) -> ConvertedModel:
@@ -57,9 +65,14 @@ def _convert_and_store(source: PaddleSource, options: ConversionOptions, digest:
     # Crashes and time limits may not recur; files that changed meanwhile are not what the digest names.
     if model.report.failure or source.digest() != digest:
         return model
-    key = cache_key(digest, options)
-    cache.store(key, model, source.program_name)
-    return cache.load(key) or model  # As loaded, its weights need no second copy.
+    return _stored(cache_key(digest, options), model, source.program_name)
+
+
+def _stored(key: str, model: ConvertedModel, source_name: str) -> ConvertedModel:
+    cache.store(key, model, source_name)
+    loaded = cache.load(key)  # As loaded, its weights need no second copy.
+    # If there was no room, or another process came between, the entry is some other graph.
+    return loaded if loaded and loaded.report == model.report else model
 
 
 def _convert_in_worker(source: PaddleSource, options: ConversionOptions) -> ConvertedModel:

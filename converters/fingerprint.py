@@ -15,7 +15,8 @@ import onnxruntime as ort
 from converters.files import file_digest
 from converters.options import ConversionOptions
 
-_DISTRIBUTIONS = ("paddlepaddle", "paddle2onnx-", "onnx-", "onnx_ir-", "numpy-")
+_DISTRIBUTIONS = ("paddlepaddle", "paddle2onnx-", "onnx-", "onnx_ir-", "onnxruntime", "numpy-")
+_START_SECONDS = 60
 
 
 def cache_key(source_digest: str, options: ConversionOptions) -> str:
@@ -23,7 +24,7 @@ def cache_key(source_digest: str, options: ConversionOptions) -> str:
     settings = [options.target, options.rewrite, options.verify, sorted(options.skipped_steps), options.interpreter]
     settings += [options.half, options.half_io, list(options.float32_ops)]
     machine = processor() if options.target == "cpu" else ""
-    digest.update(repr([source_digest, _software(), machine, settings]).encode())
+    digest.update(repr([source_digest, _own_source(), _packages(options.interpreter), machine, settings]).encode())
     for library in (*options.ort_libraries, *options.paddle_libraries):
         digest.update(file_digest(library))
     for sample in options.samples:
@@ -57,14 +58,33 @@ def processor() -> str:
 
 
 @functools.cache
-def _software() -> str:
-    """Our converter's source, and the versions of the others, found without importing them."""
+def _own_source() -> str:
+    """The worker runs this converter, whichever its interpreter; and this ONNX Runtime runs the result."""
     digest = hashlib.sha256(ort.__version__.encode())
     for path in sorted(Path(__file__).parent.rglob("*.py")):
         digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+def _packages(interpreter: str | None) -> list[str]:
+    """The versions of what the worker imports, found without importing it."""
     installed = set()
-    for folder in sys.path:
+    for folder in _import_path(interpreter) if interpreter else sys.path:
         with contextlib.suppress(OSError):
             names = os.listdir(folder)  # noqa: PTH208  (importlib.metadata would cost a fifth of a warm start)
             installed |= {name for name in names if name.startswith(_DISTRIBUTIONS) and name.endswith(".dist-info")}
-    return f"{digest.hexdigest()} {sorted(installed)}"
+    return sorted(installed)
+
+
+def _import_path(interpreter: str) -> list[str]:
+    """Only the interpreter can say: it may be a script, and .pth files add folders. Empty if it does not start."""
+    import subprocess
+
+    # As for the worker, without the caller's folders.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(("PYTHONPATH", "PADDLE_ORT_EXEC"))}
+    command = [interpreter, "-P", "-c", "import os, sys; sys.stdout.buffer.write(os.fsencode(chr(10).join(sys.path)))"]
+    try:
+        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, timeout=_START_SECONDS)
+    except (OSError, subprocess.TimeoutExpired):
+        return []
+    return os.fsdecode(done.stdout).splitlines()

@@ -8,7 +8,7 @@ import io
 import json
 import pickle
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -32,11 +32,9 @@ from converters.program import Json, Op, Program, TensorType, Value, parse_progr
 from converters.repairs import repair
 from converters.report import Blocker, ConversionReport, Verification
 from converters.rewrites import half, rewrite
-from converters.verification.engines import OrtRunner, Reference
+from converters.verification.engines import Engines, OrtRunner, Reference, RunFailed
 from converters.verification.verifier import Verifier
 from converters.worker.channel import Channel, Unpickler
-
-_HALF_TOLERANCE = 0.1  # Of a value, or a tenth of that of its tensor's largest.
 
 
 def warm_up() -> None:
@@ -92,7 +90,7 @@ class _Conversion:
         # No operator is at fault, so a rewrite may be; the plain graph is still far better than none.
         plain = self._attempt(rewritten=False)
         if plain.report:
-            plain.report.verification.detail += "; without rewrites, which did not pass"
+            plain.report.drop_rewrites(converted.report.failure or converted.report.verification.detail)
         return plain
 
     def _attempt(self, rewritten: bool) -> ConvertedModel:
@@ -103,7 +101,7 @@ class _Conversion:
             runtime.trim_heap()
             runner = OrtRunner(converted, self._options.ort_libraries)
             if self._options.half:  # A CPU would run float16 nodes in float32, and see none of their rounding.
-                runner = OrtRunner(self._build(rewritten, emulate=True), self._options.ort_libraries)
+                runner = self._runner(rewritten)
         except Blocked:
             raise
         except Exception as error:
@@ -113,21 +111,26 @@ class _Conversion:
             converted.report.verification = Verification("skipped", "verification is switched off")
             return converted
         self._progress("comparing with Paddle")
-
-        def probe_graph(taps: Sequence[Value], forced: Sequence[Value], plain: bool) -> OrtRunner:
-            return OrtRunner(
-                self._build(rewritten and not plain, taps, forced, emulate=True), self._options.ort_libraries
-            )
-
-        verifier = Verifier(
-            self._program,
-            Reference(self._model, self._document),
-            runner,
-            probe_graph,
-            _HALF_TOLERANCE if self._options.half else 0.0,
-        )
-        converted.report.verification = verifier.verify(self._options.samples, False)
+        verifier = Verifier(self._engines(rewritten, Reference(self._model, self._document), runner))
+        converted.report.verification = verifier.verify(self._options.samples)
         return converted if converted.report else ConvertedModel(converted.report)
+
+    def _engines(self, rewritten: bool, paddle: Reference, ours: OrtRunner) -> Engines:
+        def build(inner: Sequence[Value], replaced: Sequence[Value], plain: bool) -> OrtRunner:
+            with _as_failed_run():
+                return self._runner(rewritten and not plain, inner, replaced)
+
+        def convert(document: Json) -> Engines:
+            with _as_failed_run():
+                edited = _Conversion(self._model, document, self._options, lambda _: None)
+                reference = Reference(self._model, document, is_edited=True)
+                return edited._engines(rewritten, reference, edited._runner(rewritten))
+
+        return Engines(self._program, paddle, ours, build, convert)
+
+    def _runner(self, rewritten: bool, inner: Sequence[Value] = (), replaced: Sequence[Value] = ()) -> OrtRunner:
+        model = self._build(rewritten, inner, replaced, emulate=True)
+        return OrtRunner(model, self._options.ort_libraries, self._options.half)
 
     def _build(
         self, rewritten: bool, taps: Sequence[Value] = (), forced: Sequence[Value] = (), emulate: bool = False
@@ -146,6 +149,16 @@ class _Conversion:
         model = graphs.finish(graph)
         model.metadata_props.update(_metadata(self._program, graph) | rows)
         return pack(model, ConversionReport(rewrites=counts))
+
+
+@contextlib.contextmanager
+def _as_failed_run() -> Iterator[None]:
+    """A graph that only serves to look inside may fail to build, though the model's own is sound."""
+    try:
+        yield
+    except Exception as error:
+        traceback.print_exc()
+        raise RunFailed(runtime.summary(error)) from None
 
 
 def _check_sample(sample: Feeds, model: PaddleModel) -> None:

@@ -24,7 +24,7 @@ class Blocker:
 class Verification:
     """How the final graph compared with native Paddle.
 
-    `unverified` waits for real inputs; `skipped` will never be compared.
+    `unverified` waits for real inputs that can show a fault; `skipped` will never be compared.
     """
 
     status: Status = "skipped"
@@ -46,6 +46,11 @@ class ConversionReport:
     failure: str = ""  # A cause that is no single operator's: a crash, a time limit.
     verification: Verification = field(default_factory=Verification)
     rewrites: dict[str, int] = field(default_factory=dict)
+    rewrite_failure: str = ""  # Why the graph has no rewrites, although they were wanted.
+
+    def drop_rewrites(self, reason: str) -> None:
+        self.rewrite_failure = reason
+        self.verification.detail += "; without rewrites, which did not pass"
 
     def __bool__(self) -> bool:
         return not self.blockers and not self.failure and self.verification.status != "mismatch"
@@ -73,4 +78,8 @@ class ConversionReport:
         verification = Verification(**data["verification"])
         if divergence := data["verification"]["diverges_at"]:
             verification.diverges_at = Blocker(**divergence)
-        return cls([Blocker(**item) for item in data["blockers"]], data["failure"], verification, data["rewrites"])
+        parts: dict[str, Any] = {
+            "blockers": [Blocker(**item) for item in data["blockers"]],
+            "verification": verification,
+        }
+        return cls(**data | parts)

@@ -22,9 +22,11 @@ from predictor.errors import (
     FallbackWarning,
     InputError,
     OutOfMemoryError,
+    RewriteWarning,
     RunCancelledError,
     RunError,
     RunTimeoutError,
+    UncheckedWarning,
 )
 from predictor.pool import PredictorPool
 from predictor.predictor import ONNXRuntimePredictor, create_predictor
@@ -65,11 +67,13 @@ __all__ = [
     "PrecisionType",
     "Predictor",
     "PredictorPool",
+    "RewriteWarning",
     "RunCancelledError",
     "RunError",
     "RunTimeoutError",
     "Tensor",
     "TensorSpec",
+    "UncheckedWarning",
     "XpuConfig",
     "_get_phi_kernel_name",
     "convert_to_mixed_precision",

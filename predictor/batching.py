@@ -7,7 +7,7 @@ import numpy as np
 from converters.converted import is_marked_rows_apart
 from converters.files import OnnxSource
 from converters.options import Feeds
-from converters.verification.compare import compare
+from converters.tolerance import compare
 from predictor.errors import RunError
 from predictor.predictor import ONNXRuntimePredictor
 

@@ -2,40 +2,37 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import re
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from converters import runtime
-from converters.assembly import Blocked, tap_name
+from converters import runtime, tolerance
+from converters.assembly import tap_name
 from converters.options import Feeds
-from converters.program import Program, TensorType, Value
+from converters.program import Op, TensorType, Value
 from converters.report import Blocker
-from converters.verification.compare import FLOAT32_NOISE, Difference, compare
-from converters.verification.cuts import Cuts, proves_little
-from converters.verification.engines import OrtRunner, Reference, RunFailed
+from converters.tolerance import Difference
+from converters.verification.engines import Engines, OrtRunner, RunFailed
+from converters.verification.inner_values import RANDOM, proves_little
+from converters.verification.unrolling import left_behind
 
-_SHAKE = 2e-6  # About the rounding error of one layer.
-_MAX_SLACK = 1e-2  # Of a tensor's largest value.
-_COARSE_TYPES = {"bfloat16": 5e-2, "float16": 1e-2}
-
-# Builds the graph with extra outputs and forced values, optionally without rewrites.
-ProbeGraph = Callable[[Sequence[Value], Sequence[Value], bool], OrtRunner]
+Values = tuple[Value, ...]
 
 
 @dataclass
 class Trial:
+    """What one set of inputs showed."""
+
     feeds: Feeds
     error: float = 0.0
     problem: str = ""
     note: str = ""
-    vacuous: bool = False  # Nothing that was compared could have shown a fault.
-
-    def add(self, name: str, difference: Difference) -> None:
-        self.error = max(self.error, difference.error)
-        self.problem = self.problem or (difference.problem and f"{name} is {difference.problem}")
+    is_conclusive: bool = True  # Something was compared that could have shown a fault.
+    first_divergence: Callable[[], Blocker | None] = lambda: None
 
     def __str__(self) -> str:
         inputs = ", ".join(f"{name} {array.dtype}{list(array.shape)}" for name, array in self.feeds.items())
@@ -43,120 +40,163 @@ class Trial:
 
 
 @dataclass
+class _Run:
+    """Both engines' outputs, followed by their `inner` values."""
+
+    runner: OrtRunner
+    got: list[np.ndarray]
+    want: list[np.ndarray]
+    inner: Values = ()
+    replaced: Values = ()  # Those of `inner` whose users, in our graph, read Paddle's value.
+
+
 class Comparison:
-    """With `shaken`, a tensor may also be off by as much as rounding the inputs moves it in Paddle itself."""
-
-    program: Program
-    cuts: Cuts
-    paddle: Reference
-    probe_graph: ProbeGraph
-    feeds: Feeds
-    seconds: int
-    tolerance: float = 0.0
-    shaken: bool = False
-
-    def __post_init__(self) -> None:
-        types = (value.type for op in self.program.body.walk() for value in op.results)
-        self._tolerance = max(
-            (_COARSE_TYPES.get(kind.dtype.name, 0.0) for kind in types if isinstance(kind, TensorType)), default=0.0
-        )
-        self._outputs = [op.results[0] for op in self.program.outputs]
-        self._forced = list(dict.fromkeys([*self.cuts.before_jumps(), *self.cuts.chance(), *self.cuts.ranks()]))
+    def __init__(self, engines: Engines, feeds: Feeds, seconds: int) -> None:
+        self._engines, self._values, self._feeds, self._seconds = engines, engines.values, feeds, seconds
+        self._outputs = [op.results[0] for op in engines.program.outputs]
+        self._random = tuple(self._values.random_numbers())
+        # With these replaced, no near-tie can fall one way here and another way there.
+        self._decisive = _joined(self._random, self._values.before_discontinuities(), self._values.rankings())
+        self._run = functools.cache(self._run_both)
 
     def judge(self, got: list[np.ndarray], want: list[np.ndarray]) -> Trial:
+        """Raises RunFailed if the outputs cannot tell, and the look inside fails."""
         if len(got) != len(want):
-            return Trial(self.feeds, 1.0, f"{len(got)} outputs where Paddle gives {len(want)}")
-        trial = self._trial([], got, want, "")
-        trial.vacuous = not any(np.isfinite(array).any() for array in want)
-        try:
-            if not trial.problem and any(map(proves_little, want)) and (taps := self.cuts.further_in()):
-                got, want = self._run(taps, [])
-                note = f", with {len(taps)} inner values since an output was saturated, empty or discrete"
-                vacuous, trial = trial.vacuous, self._trial(taps, got, want, note)
-                trial.vacuous = vacuous and all(map(proves_little, want))
-            if trial.problem and self._forced:
-                # Each jumpy operator gets Paddle's own operands, and each random one Paddle's own numbers.
-                note = f", piecewise around {len(self._forced)} near-tie or random values"
-                got, want = self._run(self._forced, self._forced)
-                trial = self._trial(self._forced, got, want, note)
-        except (RunFailed, Blocked):
-            trial.vacuous = trial.vacuous or all(not array.size for array in want)
+            return Trial(self._feeds, 1.0, f"{len(got)} outputs where Paddle gives {len(want)}")
+        outputs = _Run(self._engines.ours, got, want)
+        says_little = any(map(proves_little, want))
+        inner = _joined(self._values.before_random(), self._values.before_losses() if says_little else ())
+        trial = self._judge_values(outputs, inner, allows_sensitivity=False)
+        if trial.problem and any(array.dtype == np.float32 for array in self._feeds.values()):
+            lenient = self._judge_values(outputs, inner, allows_sensitivity=True)
+            trial = trial if lenient.problem else lenient
+        for op in dict.fromkeys(
+            [*self._values.sampling_blocks, *(self._values.greedy_decoders if says_little else ())]
+        ):
+            if not trial.problem:
+                self._add_blocks(trial, op)
         return trial
+
+    def _judge_values(self, outputs: _Run, inner: Values, allows_sensitivity: bool) -> Trial:
+        trial = self._trial(outputs, allows_sensitivity)
+        if not trial.problem and (inner or self._random):
+            trial = self._trial(self._run(_joined(inner, self._random), self._random), allows_sensitivity)
+        if trial.problem and self._decisive != self._random:
+            with contextlib.suppress(RunFailed):  # Nothing excuses the problem then.
+                trial = self._trial(self._run(_joined(inner, self._decisive), self._decisive), allows_sensitivity)
+        return trial
+
+    def _add_blocks(self, trial: Trial, op: Op) -> None:
+        """Compares a loop's first trips, or each of two branches that Paddle can run on these inputs."""
+        found = [body for block in range(len(op.blocks)) if (body := self._judge_block(op, block))]
+        if not found:
+            raise RunFailed(f"Paddle cannot run the body of {op.full_name} ({op.location}) by itself")
+        trial.note += f", and inside {op.full_name} ({op.location})"
+        trial.error = max(trial.error, *(body.error for body in found))
+        trial.is_conclusive |= any(body.is_conclusive for body in found)
+        if failed := next((body for body in found if body.problem), None):
+            trial.problem, trial.first_divergence = failed.problem, failed.first_divergence
+
+    def _judge_block(self, op: Op, block: int) -> Trial | None:
+        if not left_behind(op.blocks[block]):
+            return Trial(self._feeds, is_conclusive=False)
+        # A loop's state often starts as zeros, which hide whatever is done with it until the second trip.
+        for trips in (2, 1) if op.name == "while" else (1,):
+            unrolled, engines = self._engines.unrolled(op, block, trips)
+            with contextlib.suppress(RunFailed):
+                want = engines.paddle.run(self._feeds, self._seconds)
+                break
+        else:
+            return None
+        want = [_as_declared(array, output.results[0]) for array, output in zip(want, engines.program.outputs)]
+        body = Comparison(engines, self._feeds, self._seconds).judge(engines.ours.run(self._feeds, self._seconds), want)
+
+        def first_divergence() -> Blocker | None:
+            found = body.first_divergence()
+            return found and replace(found, location=unrolled.as_in_the_model(found.location))
+
+        problem = body.problem and f"inside {op.full_name} ({op.location}), {unrolled.as_in_the_model(body.problem)}"
+        return replace(body, problem=problem, first_divergence=first_divergence)
 
     def first_divergence(self) -> Blocker | None:
         """The first operator of the unrewritten graph whose result differs from Paddle's."""
-        taps = self.cuts.everything()
+        inner = tuple(self._values.everything())
         try:
-            got, want = self._run(taps, self._forced, plain=True)
-        except (RunFailed, Blocked) as failure:
+            run = self._run_both(inner, self._decisive, plain=True)
+        except RunFailed as failure:
             named = re.search(r"#[\d/#]*\d", str(failure))  # Nodes are named after their operators.
-            ops = (op for op in self.program.body.walk() if named and op.position == named[0])
+            ops = (op for op in self._engines.program.body.walk() if named and op.position == named[0])
             return next((Blocker(op.full_name, op.location, str(failure)) for op in ops), None)
-        for value, difference in self._differences(taps, got, want):
-            if difference.problem and value.producer and value in taps:
+        for value, _, difference in self._differences(run, allows_sensitivity=False):
+            if difference.problem and value.producer and value not in self._outputs:
                 return Blocker(value.producer.full_name, value.producer.location, difference.problem)
         return None
 
-    def _trial(self, taps: list[Value], got: list[np.ndarray], want: list[np.ndarray], note: str) -> Trial:
-        trial = Trial(self.feeds, note=note + (", within Paddle's own sensitivity to rounding" if self.shaken else ""))
-        for value, difference in self._differences(taps, got, want):
+    def _trial(self, run: _Run, allows_sensitivity: bool) -> Trial:
+        trial = Trial(self._feeds, is_conclusive=False, first_divergence=self.first_divergence)
+        trial.note += f", with {len(run.inner)} inner values" if run.inner else ""
+        trial.note += f", piecewise around {len(run.replaced)} near-tie or random values" if run.replaced else ""
+        trial.note += ", within Paddle's own sensitivity to rounding" if allows_sensitivity else ""
+        for value, want, difference in self._differences(run, allows_sensitivity):
             op = value.producer
             assert op is not None
-            inner = f"the result of {op.full_name} ({op.location})"
-            trial.add(f"output {op.attrs['name']}" if op.name == "fetch" else inner, difference)
+            if op.name == "fetch":
+                name = f"output {op.attrs['name']}"
+                trial.is_conclusive |= op.operands[0] not in self._values.random and bool(np.isfinite(want).any())
+            else:
+                name = f"the result of {op.full_name} ({op.location})"
+                trial.is_conclusive |= value not in self._values.random and not proves_little(want)
+            trial.error = max(trial.error, difference.error)
+            trial.problem = trial.problem or (difference.problem and f"{name} is {difference.problem}")
         return trial
 
-    def _run(self, taps: list[Value], forced: list[Value], plain: bool = False) -> tuple[list[np.ndarray], ...]:
-        want = self.paddle.run(self.feeds, self.seconds, taps)
-        count = len(self._outputs)
-        want[count:] = map(_as_declared, want[count:], taps)
-        extra = {tap_name(value, "forced"): array for value, array in zip(taps, want[count:]) if value in forced}
-        return self.probe_graph(tuple(taps), tuple(forced), plain).run(self.feeds | extra, self.seconds), want
+    def _run_both(self, inner: Values, replaced: Values, plain: bool = False) -> _Run:
+        want = self._engines.paddle.run(self._feeds, self._seconds, inner)
+        want = list(map(_as_declared, want, (*self._outputs, *inner)))
+        given = {
+            tap_name(value, "forced"): x for value, x in zip(inner, want[len(self._outputs) :]) if value in replaced
+        }
+        runner = self._engines.build(inner, replaced, plain)
+        return _Run(runner, runner.run(self._feeds | given, self._seconds), want, inner, replaced)
 
-    def _differences(
-        self, taps: list[Value], got: list[np.ndarray], want: list[np.ndarray]
-    ) -> Iterator[tuple[Value, Difference]]:
-        values = [*self._outputs, *taps]
-        chance, ranks = set(self.cuts.chance()), set(self.cuts.ranks())
-        known: dict[Value | None, np.ndarray] = dict(zip(values, want))
-        known.update((op.results[0], self.feeds[op.attrs["name"]]) for op in self.program.inputs)
-        for value, ours, theirs, slack in zip(values, got, want, self._slack(taps, want)):
+    def _differences(self, run: _Run, allows_sensitivity: bool) -> Iterator[tuple[Value, np.ndarray, Difference]]:
+        """Each value that can be compared, with Paddle's array."""
+        values, rankings = (*self._outputs, *run.inner), set(self._values.rankings())
+        known: dict[Value | None, np.ndarray] = dict(zip(values, run.want))
+        known.update((op.results[0], self._feeds[op.attrs["name"]]) for op in self._engines.program.inputs)
+        sensitivities = self._sensitivities(run) if allows_sensitivity else {}
+        for position, (value, ours, theirs) in enumerate(zip(values, run.got, run.want)):
             op = value.producer
+            assert op is not None
             if theirs.dtype.kind == "c":
                 ours = runtime.as_complex(ours)
-            if value in chance and ours.shape == theirs.shape:
-                continue
-            if value in ranks and op and ours.shape == theirs.shape and op.operands[0] in known and ours.ndim:
+            if value in self._values.after_random and not run.replaced:
+                continue  # It waits for the run in which both engines have the same random numbers.
+            if value in self._values.random:
+                if op.name not in RANDOM or ours.shape == theirs.shape:  # A loop may even stop at random.
+                    continue
+            elif value in rankings and ours.shape == theirs.shape and op.operands[0] in known and ours.ndim:
                 # Either order of a tie picks the same values.
                 ranked = known[op.operands[0]]
                 ours, theirs = (np.take_along_axis(ranked, index, op.attrs["axis"]) for index in (ours, theirs))
-            difference = compare(ours, theirs, max(self._tolerance, self.tolerance))
-            if difference.problem and ours.shape == theirs.shape and ours.dtype == theirs.dtype == np.float32:
-                slack = max(slack, FLOAT32_NOISE if proves_little(theirs) else 0)
-                if np.allclose(ours, theirs, rtol=0, atol=slack, equal_nan=True):
-                    difference = Difference(difference.error if self.shaken else 0.0)
-            yield value, difference
+            rounded_by = self._values.coarse_types_before(value)
+            if position in run.runner.half_precision_outputs:
+                rounded_by.append(tolerance.HALF_PRECISION)
+            yield value, known[value], tolerance.compare(ours, theirs, rounded_by, sensitivities.get(position, 0))
 
-    def _slack(self, taps: list[Value], want: list[np.ndarray]) -> list[float]:
-        if not self.shaken:
-            return [0.0] * len(want)
+    def _sensitivities(self, run: _Run) -> dict[int, float]:
         rng = np.random.default_rng(0)
-        feeds = {
-            name: np.asarray(x * rng.normal(1, _SHAKE, x.shape), x.dtype) if x.dtype == np.float32 else x
-            for name, x in self.feeds.items()
-        }
+        rounded = {name: tolerance.with_rounding_errors(array, rng) for name, array in self._feeds.items()}
         try:
-            moved, again = (self.paddle.run(given, self.seconds, taps) for given in (feeds, self.feeds))
+            others = [self._engines.paddle.run(feeds, self._seconds, run.inner) for feeds in (self._feeds, rounded)]
         except RunFailed:
-            return [0.0] * len(want)
-        # What moves with the inputs unchanged is random, and says nothing of rounding.
-        return [0.0 if _moved_by(same, x) else _moved_by(other, x) for other, same, x in zip(moved, again, want)]
+            return {}
+        again, moved = (map(_as_declared, arrays, (*self._outputs, *run.inner)) for arrays in others)
+        return dict(enumerate(map(tolerance.sensitivity_of, run.want, again, moved)))
 
 
-def _moved_by(other: np.ndarray, array: np.ndarray) -> float:
-    if array.dtype != np.float32 or other.shape != array.shape or not np.isfinite([other, array]).all():
-        return 0.0
-    return min(4 * np.abs(other - array).max(initial=0), _MAX_SLACK * np.abs(array).max(initial=0))
+def _joined(*groups: Values | list[Value]) -> Values:
+    return tuple(dict.fromkeys(value for group in groups for value in group))
 
 
 def _as_declared(array: np.ndarray, value: Value) -> np.ndarray:

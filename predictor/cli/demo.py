@@ -6,7 +6,7 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from converters.verification.compare import compare
+from converters.tolerance import compare
 from predictor import AnalysisConfig, RunError, create_predictor
 from predictor.arrays import made_up_inputs
 from predictor.cli.bench import measure, print_measurements

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
-from converters.verification.compare import compare
+from converters.tolerance import compare
 from predictor.binding import Device, DeviceArray, as_ort_value, wait_for_producers
 
 _REPEATS = 4  # Before a shape is worth capturing.

@@ -15,12 +15,11 @@ import numpy as np
 import converters
 import predictor
 from converters.options import Feeds
-from converters.verification.compare import FLOAT32_NOISE, Difference, compare
+from converters.tolerance import compare_for_timing
 from predictor.timing.process import Contender, EngineFailed, EngineProcess
 
 REFERENCE = "Paddle, no passes"
 _TURNS = 8
-_NEAR_TIES = 1e-3
 
 
 @dataclass
@@ -117,7 +116,7 @@ def _check_outputs(engines: dict[str, EngineProcess], results: dict[str, Result]
             with np.load(folder / "outputs.npz") as saved:
                 outputs[name] = list(saved.values())
     reference = outputs.get(REFERENCE) or next(iter(outputs.values()), [])
-    differences = {name: list(map(_difference, arrays, reference)) for name, arrays in outputs.items()}
+    differences = {name: list(map(compare_for_timing, arrays, reference)) for name, arrays in outputs.items()}
     for name, found in differences.items():
         results[name].max_error = max((item.error for item in found), default=0.0)
     # Made-up inputs can make a network so sensitive that Paddle's own settings disagree.
@@ -130,17 +129,6 @@ def _check_outputs(engines: dict[str, EngineProcess], results: dict[str, Result]
         )
         if len(outputs[name]) != len(reference):
             results[name].difference = f"{len(outputs[name])} outputs instead of {len(reference)}"
-
-
-def _difference(got: np.ndarray, want: np.ndarray) -> Difference:
-    """Allows for near-ties in a large map of labels, and for a sigmoid's absolute error."""
-    difference = compare(got, want)
-    if difference.problem and (got.shape, got.dtype) == (want.shape, want.dtype):
-        if want.dtype.kind in "iu" and (share := float(np.mean(got != want))) < _NEAR_TIES:
-            return Difference(share)
-        if want.dtype == np.float32 and np.allclose(got, want, rtol=0, atol=FLOAT32_NOISE):
-            return Difference(float(np.abs(got - want).max()))
-    return difference
 
 
 def _take_turns(engines: dict[str, EngineProcess], results: dict[str, Result], *command: object) -> dict[str, list]:

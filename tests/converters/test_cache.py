@@ -33,6 +33,20 @@ def test_the_key_is_the_content_and_the_options(dense, cache_folder, tmp_path):
     assert converts(dense, "disable_cache")
 
 
+@pytest.mark.skipif(os.name != "posix", reason="the interpreter is a shell script")
+def test_the_key_has_the_versions_of_the_interpreter_that_converts(dense, cache_folder, tmp_path, monkeypatch):
+    theirs, ours, python = tmp_path / "theirs", tmp_path / "ours", tmp_path / "python"
+    python.write_text(f'#!/bin/sh\nPYTHONPATH="{theirs}" exec "{sys.executable}" "$@"\n')
+    python.chmod(0o700)
+    monkeypatch.setenv("PADDLE_ORT_PYTHON", str(python))
+    assert converts(dense)
+    (ours / "paddlepaddle-8.0.dist-info").mkdir(parents=True)
+    monkeypatch.syspath_prepend(ours)
+    assert not converts(dense)
+    (theirs / "paddlepaddle-9.0.dist-info").mkdir(parents=True)
+    assert converts(dense)
+
+
 def test_changed_weights_are_not_mistaken_for_the_old(dense, cache_folder, tmp_path):
     params = shutil.copytree(dense, tmp_path / "copy") / "inference.pdiparams"
     before = load(params.parent).run([X])[0]

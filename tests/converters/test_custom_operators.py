@@ -8,7 +8,7 @@ import numpy as np
 import paddle
 import pytest
 
-from predictor import AnalysisConfig, ConversionError, FallbackWarning, create_predictor
+from predictor import AnalysisConfig, ConversionError, FallbackWarning, UncheckedWarning, create_predictor
 from tests.models import load, script
 from tests.oracle import floats
 
@@ -54,7 +54,8 @@ def test_without_help_it_is_named_and_runs_on_paddle(custom):
 
 def test_a_users_lowering_is_verified_when_paddle_has_the_library(custom):
     lowered, known = ("register_lowering", "scaled_square", scaled_square), ("register_paddle_ops_library", custom[1])
-    model = load(custom[0], lowered)
+    with pytest.warns(UncheckedWarning):
+        model = load(custom[0], lowered)
     np.testing.assert_allclose(model.run([X])[0], np.sin(X * X * 1.5), atol=1e-5)
     assert model.report.verification.status == "skipped"
     assert load(custom[0], lowered, known).report.verification.status == "verified"

@@ -3,13 +3,14 @@ import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import paddle
 import psutil
 import pytest
 
 from predictor import AnalysisConfig, ConversionError, FallbackWarning, InputError, RunError, RunTimeoutError
 from predictor import create_predictor as create
 from tests.models import eventually, load, through_handles
-from tests.oracle import assert_same, floats, paddle_outputs
+from tests.oracle import assert_same, export, floats, paddle_outputs
 
 
 def feeds(seed):
@@ -66,12 +67,26 @@ def test_threads_and_later_runs_get_their_own_answers(native, unconvertible):
 def test_errors_leave_it_usable(native, unconvertible):
     with pytest.raises(InputError, match="expected dtype"):
         native.run([floats(3, 3, dtype="float64"), np.array([0])])
-    psutil.Process(native.engine._pid).kill()
-    eventually(lambda: not native.engine._worker.alive)
+    killed = native.engine._pid
+    psutil.Process(killed).kill()
+    assert eventually(lambda: not native.engine._worker.alive)
     assert_same(native.run(feeds(1)), paddle_outputs(unconvertible, feeds(1)))
-    assert native.try_shrink_memory(0) >= 0
+    assert native.engine._pid != killed
     with pytest.raises(RunError, match="needs ONNX Runtime"):
         native.end_profiling()
+
+
+def test_the_child_is_asked_to_shrink_only_above_the_budget(tmp_path, monkeypatch):
+    config = AnalysisConfig(export(tmp_path, lambda x: paddle.sin(x * x.T), floats(2, 1)))
+    config.register_lowering("sin", refuse)
+    model, x = on_paddle(config), floats(4096, 1)  # The child keeps the result, of 64 MB.
+    model.run([x])
+    asked, exchange = [], model.engine._worker.exchange
+    monkeypatch.setattr(model.engine._worker, "exchange", lambda message: asked.append(message[0]) or exchange(message))
+    assert (model.try_shrink_memory(1000), asked) == (0, [])
+    model.try_shrink_memory(16)
+    assert asked == ["shrink"]
+    assert_same(model.run([x[:3]]), [np.sin(x[:3] * x[:3].T)])
 
 
 def test_a_time_limit(counter):

@@ -2,20 +2,30 @@
 
 import json
 import shutil
+import warnings
 
 import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
 
+from converters import conversion
 from converters.files import find_model
 from converters.options import ConversionOptions
 from converters.pipeline import convert_source
 from converters.rewrites import engine
-from converters.verification.compare import compare
-from predictor import AnalysisConfig, ConversionError, FallbackWarning, RunError, create_predictor
+from converters.verification import engines
+from predictor import (
+    AnalysisConfig,
+    ConversionError,
+    FallbackWarning,
+    RewriteWarning,
+    RunError,
+    UncheckedWarning,
+    create_predictor,
+)
 from tests.models import load
-from tests.oracle import export, floats, ints, since, weight
+from tests.oracle import assert_same, export, floats, ints, paddle_outputs, since, weight
 
 X, IMAGE = floats(2, 6), floats(2, 4, 7, 9)
 
@@ -128,6 +138,63 @@ def test_a_mismatch_falls_back_and_names_the_layer(tmp_path):
         assert create_predictor(config).backend == "paddle"
 
 
+def status_with(folder, operator, lowering, **options):
+    return report_of(folder, lowerings={operator: lowering}, **options).verification.status
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_a_coarse_type_loosens_only_what_is_computed_from_it(dtype, tmp_path):
+    def network(x):
+        coarse = x.astype(dtype).astype("float32")
+        return paddle.sin(x).reshape(paddle.shape(coarse)), paddle.cos(coarse)
+
+    export(tmp_path, network, X)
+    assert status_with(tmp_path, "sin", lambda g, x: g.Sin(x) * 1.005) == "mismatch"
+    assert status_with(tmp_path, "cos", lambda g, x: g.Cos(x) * 1.005) == "verified"
+    assert status_with(tmp_path, "cos", lambda g, x: g.Cos(x) * 1.1) == "mismatch"
+
+
+def test_half_precision_loosens_only_what_is_computed_in_it(tmp_path):
+    export(tmp_path, lambda x: (paddle.sin(x), paddle.cos(x @ weight(floats(6, 20)))), X)
+    assert status_with(tmp_path, "sin", slightly_wrong_sine, target="gpu", half=True) == "mismatch"
+    assert status_with(tmp_path, "cos", lambda g, x: g.Cos(x) * 1.01, target="gpu", half=True) == "verified"
+
+
+def test_a_near_tie_excuses_no_fault_behind_a_saturated_output(tmp_path):
+    def network(x):
+        return paddle.topk(paddle.cos(x * 1e-5), 3)[1], F.softmax(paddle.sin(x) * 1e6)
+
+    export(tmp_path, network, X)
+    lowerings = {"cos": lambda g, x: g.Cos(x) + np.arange(6, dtype="f") * 2e-7}
+    assert report_of(tmp_path, lowerings=lowerings).verification.status == "verified"
+    assert not report_of(tmp_path, lowerings=lowerings | {"sin": slightly_wrong_sine})
+
+
+@pytest.mark.parametrize(
+    "side", ["converters.pipeline._Conversion._runner", f"{engines.__name__}.Reference._run_document"]
+)
+def test_a_failed_look_inside_verifies_nothing(side, tmp_path, monkeypatch):
+    export(tmp_path, lambda x: F.softmax(paddle.sin(x) * 1e6), X)
+    monkeypatch.setattr(side, lambda *_: 1 / 0)
+    for samples in ([], [{"x0": X}]):
+        found = report_of(tmp_path, samples=samples).verification
+        assert (found.status, "the look inside failed" in found.detail) == ("unverified", True)
+
+
+def test_a_fault_before_a_draw(tmp_path):
+    export(tmp_path, lambda x: paddle.multinomial(paddle.sin(x) + 1.5), X)
+    assert report_of(tmp_path).verification.status == "verified"
+    assert status_with(tmp_path, "sin", slightly_wrong_sine) == "mismatch"
+
+
+def test_mere_noise_is_not_called_verified(tmp_path):
+    with pytest.warns(UncheckedWarning, match="only draws random numbers"):
+        assert (
+            load(export(tmp_path, paddle.bernoulli, floats(2, 6, low=0, high=1))).report.verification.status
+            == "skipped"
+        )
+
+
 @pytest.fixture
 def picky(tmp_path, cache_folder):
     """Takes only 77 values a row, and does not say so."""
@@ -152,11 +219,76 @@ def test_a_mismatch_on_the_first_run_raises(picky):
             model.run([floats(2, 77)])
 
 
+def wrong_where_large(g, node):
+    """Right on every probe."""
+    return g.Sin(g.Min(node[0], 5.0))
+
+
+@pytest.fixture
+def in_process(monkeypatch):
+    """Converts here rather than in the worker, so that a test can plant a rewrite."""
+    monkeypatch.setattr(conversion, "_convert_in_worker", convert_source)
+
+    def plant(replace):
+        once = lambda g, node: None if "Min" in str(node[0].value.producer()) else replace(g, node)  # noqa: E731
+        monkeypatch.setattr("converters.rewrites.stages", lambda target: [[engine.Rule("wrong", ("Sin",), once)]])
+
+    return plant
+
+
+def test_the_first_run_keeps_only_the_graph_that_passed(picky, in_process):
+    in_process(wrong_where_large)
+    x = floats(2, 77, low=6, high=9)
+    want = paddle_outputs(picky, {"x0": x})
+    model = load(picky)
+    clone = model.clone()
+    assert (model.report.verification.status, model.report.rewrites) == ("unverified", {"wrong": 1})
+    with pytest.warns(RewriteWarning, match="off by") as caught:
+        for runner in (model, model, clone):
+            assert_same(runner.run([x]), want)
+    assert [item.filename for item in caught] == [__file__]
+    assert (clone.report.verification.status, clone.report.rewrites) == ("verified", {})
+    with pytest.warns(RewriteWarning, match="off by") as caught:
+        cached = load(picky)
+        assert cached.report.verification.status == "verified"
+        assert_same(cached.run([x]), want)
+    assert len(caught) == 1
+
+
+def test_rewrites_that_failed_do_not_return_on_the_first_run(picky, in_process):
+    in_process(lambda g, node: 1 / 0)
+    with pytest.warns(RewriteWarning, match="division by zero") as caught:
+        model = load(picky)
+        in_process(wrong_where_large)
+        model.run([floats(2, 77)])
+    assert (len(caught), model.report.verification.status, model.report.rewrites) == (1, "verified", {})
+
+
+def test_a_first_run_that_shows_nothing_leaves_the_next_to_be_compared(picky):
+    model = load(picky, ("register_lowering", "sin", slightly_wrong_sine))
+    assert np.isnan(model.run([np.full((1, 77), np.nan, "f")])[0]).all()
+    assert model.report.verification.status == "unverified"
+    with pytest.raises(ConversionError, match=r"pd_op\.sin"):
+        model.run([floats(2, 77)])
+
+
 def test_samples_replace_the_probes(picky):
     report = load(picky, ("set_verification_samples", {"x0": floats(3, 77)})).report
     assert (report.verification.status, report.verification.compared[0][:17]) == ("verified", "x0 float32[3, 77]")
     with pytest.raises(ValueError, match="x0"):
         load(picky, ("set_verification_samples", {"image": floats(3, 77)}))
+
+
+def test_a_model_that_paddle_cannot_load_runs_with_a_warning(tmp_path):
+    path = export(tmp_path, paddle.sin, X) / "inference.json"
+    path.write_text(path.read_text().replace("1.sin", "1.sin_v9"))
+    lowered = ("register_lowering", "sin_v9", lambda g, x: g.Sin(x))
+    for _ in ("converted", "cached"):
+        with pytest.warns(UncheckedWarning, match="Paddle cannot load") as caught:
+            np.testing.assert_allclose(load(tmp_path, lowered).clone().run([X])[0], np.sin(X), atol=1e-6)
+        assert len(caught) == 1
+    with warnings.catch_warnings(action="error"):
+        load(tmp_path, lowered, "disable_verification")
 
 
 def test_a_program_from_a_newer_paddle(tmp_path):
@@ -168,13 +300,3 @@ def test_a_program_from_a_newer_paddle(tmp_path):
     path.write_text(json.dumps(document).replace("1.sin", "1.sin_v9"))
     with pytest.raises(ConversionError, match=r"(?s)pd_op\.sin_v9.*newer Paddle.*cannot load it either"):
         create_predictor(AnalysisConfig(tmp_path))
-
-
-def test_what_counts_as_the_same():
-    table = np.float32([[1, 0.9, 100, 200, 600, 500]] * 2)
-    assert not compare(table * (1 + 1e-5), table).problem
-    assert compare(table + np.float32([0, 0.01, 0, 0, 0, 0]), table).problem
-    special = np.float32([np.nan, np.inf, 1])
-    assert compare(special, special).error == 0
-    for other in (np.float32([0, np.inf, 1]), special.astype("float64"), special[None]):
-        assert compare(other, special).problem

@@ -11,7 +11,7 @@ pytest.importorskip("prometheus_client")
 import orjson
 
 from predictor import AnalysisConfig
-from predictor.batching import probes_agree
+from predictor.batching import is_proved, probes_agree
 from predictor.serving import http_codec, served
 from predictor.serving.protocol import Limits, RequestError
 from predictor.serving.scheduler import Scheduler
@@ -71,19 +71,32 @@ def test_rows_that_do_not_line_up_go_to_no_other_caller(tmp_path):
         np.testing.assert_array_equal(found, x[x > 0])
 
 
-@pytest.mark.parametrize(
-    ("body", "batches"),
-    [
-        ("y = Softmax(x)", True),
-        ("y = Softmax<axis = 0>(x)", False),
-        ("q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)", False),
-    ],
-)
-def test_batching_needs_the_proof_and_the_probes(body, batches):
-    graph = onnx_model(f"(float[n, 4] x) => (float[n, 4] y) {{ {body} }}")
+def batches(graph):
     model = served.load(AnalysisConfig(graph), "1", 1, Limits(), ModelMetrics(Metrics(), "m"))
     model.scheduler.retire()
-    assert model.scheduler.batching == probes_agree(load(graph), {"x": floats(1, 4)}) == batches
+    return model.scheduler.batching
+
+
+def rowwise(body):
+    return onnx_model(f"(float[n, 4] x) => (float[n, 4] y) {{ {body} }}")
+
+
+def test_batching_needs_the_proof():
+    """No probe is large enough to show that this graph mixes rows."""
+    graph = rowwise("top = ReduceMax(x) c = Constant<value_float = 1e6>() d = Sub(top, c) r = Relu(d) y = Add(x, r)")
+    assert probes_agree(load(graph), {"x": floats(1, 4)})
+    assert not batches(graph)
+    assert batches(rowwise("y = Softmax(x)"))
+
+
+@pytest.mark.parametrize(
+    "body", ["y = Softmax<axis = 0>(x)", "q, s, z = DynamicQuantizeLinear(x) y = DequantizeLinear(q, s, z)"]
+)
+def test_batching_needs_the_probes(body, monkeypatch):
+    """Even if the proof were wrong."""
+    assert not is_proved(load(rowwise(body)))
+    monkeypatch.setattr(served, "is_proved", lambda model: True)
+    assert not batches(rowwise(body))
 
 
 JSON = st.recursive(

@@ -1,4 +1,4 @@
-"""A long program gives the same values a stretch at a time as it does whole."""
+"""A long program gives the same values a part at a time as it does whole."""
 
 import numpy as np
 import paddle
@@ -9,7 +9,7 @@ from converters.files import find_model
 from converters.isolation import isolated
 from converters.loading import open_model
 from converters.program import parse_program
-from converters.verification import stretches
+from converters.verification import long_programs
 from converters.verification.engines import Reference
 from tests.oracle import export, floats, weight
 
@@ -26,23 +26,23 @@ def network(x):
 
 
 @pytest.fixture(autouse=True)
-def short_stretches(monkeypatch):
-    monkeypatch.setattr(stretches, "STRETCH", 3)
+def short_parts(monkeypatch):
+    monkeypatch.setattr(long_programs, "PART_LENGTH", 3)
 
 
-def test_stretches_give_the_whole_programs_values(tmp_path, monkeypatch):
-    def counting(document, weights, taps):
+def test_parts_give_the_whole_programs_values(tmp_path, monkeypatch):
+    def counting(document, weights, inner):
         calls, run = [], native.run_fresh
         native.run_fresh = lambda *args: calls.append(1) or run(*args)
-        return stretches.run_in_stretches(document, weights, {"x0": X}, taps), len(calls)
+        return long_programs.run_in_parts(document, weights, {"x0": X}, inner), len(calls)
 
     with open_model(find_model(export(tmp_path, network, X))) as model:
         program = parse_program(document := model.document())
-        taps = [op.results[0] for op in program.body.ops if op.name == "sin"]
-        assert stretches.can_run_in_stretches(program)
-        got, calls = isolated(counting, document, model.weights, taps)
+        inner = [op.results[0] for op in program.body.ops if op.name == "sin"]
+        assert long_programs.can_run_in_parts(program)
+        got, calls = isolated(counting, document, model.weights, inner)
         monkeypatch.undo()
-        want = Reference(model, document).run({"x0": X}, 0, taps)
+        want = Reference(model, document).run({"x0": X}, 0, inner)
     assert calls > 5
     assert len(got) == len(want) == 6
     for ours, whole in zip(got, want):
@@ -55,4 +55,4 @@ def test_a_program_that_works_in_place_runs_whole(tmp_path):
         return paddle._C_ops.scale_(y, 2.0, 1.0, True)
 
     with open_model(find_model(export(tmp_path, in_place, X))) as model:
-        assert not stretches.can_run_in_stretches(parse_program(model.document()))
+        assert not long_programs.can_run_in_parts(parse_program(model.document()))
