@@ -177,14 +177,17 @@ def thresholded_relu(g: Builder, x: Var, *, threshold: float, value: float = 0.0
 def maxout(g: Builder, x: Var, *, groups: int, axis: int) -> Var:
     axis %= x.rank
     grouped = x.reshape(x.sizes(0, axis), x.size(axis) / groups, groups, x.sizes(axis + 1))
-    return g.ReduceMax(grouped, [axis + 1], keepdims=0)
+    return g.Max(g.ReduceMax(grouped, [axis + 1], keepdims=0), np.finfo(np.float32).min)  # Paddle starts from there.
 
 
 @lowering("log_softmax")
 def log_softmax(g: Builder, x: Var, *, axis: int) -> Var:
     if x.rank == 0:
         return g.const(0, x.dtype)
-    return g.LogSoftmax(clipped_logits(g, x, axis), axis=axis)
+    logits = clipped_logits(g, x, axis)
+    if _is_double(x):  # That kernel turns NaN into a number.
+        return logits - g.Log(g.ReduceSum(g.Exp(logits), [axis]))
+    return g.LogSoftmax(logits, axis=axis)
 
 
 @lowering("gumbel_softmax")

@@ -146,7 +146,7 @@ def yolo_box(
     half = g.Exp(fields[:, :, 2:4]) * np.reshape(anchors, (-1, 2, 1)) * extent / (grid * (2 * downsample_ratio))
     low, high = centre - half, centre + half
     if clip_bbox:
-        low, high = g.Max(low, 0), g.Min(high, extent - 1)
+        low, high = g.Where(low > 0, low, 0), g.Where(high < extent - 1, high, extent - 1)  # Drops NaN, as Paddle.
     boxes = g.Where(is_dropped, 0, g.Concat(low, high, axis=2))
     scores = _score(g, fields[:, :, 5:]) * g.Where(is_dropped, 0, confidence)
     return (

@@ -65,7 +65,7 @@ def interpolate(
         raise Decline(_INTEGERS_ARE_TRUNCATED)
     half_pixel = not align_corners and (mode == "cubic" or (mode == "linear" and align_mode == 0))
     how = _Sampling(mode, align_corners, half_pixel, pins_single=x.rank == 4 or paddle_before(3, 3))
-    axes = _axes(g, x, *targets, attrs=attrs)
+    axes = resized_axes(g, x, *targets, attrs=attrs)
     if (sizes := all_static([axis.size for axis in axes])) and sizes == all_static([axis.new_size for axis in axes]):
         return in_layout(x, data_format)
     by_resize = _resizer(g, x, axes, how)
@@ -86,7 +86,7 @@ def antialias(
     if x.dtype.kind != "f":
         raise Decline(_INTEGERS_ARE_TRUNCATED)
     how = _Sampling(_MODES[interp_method], align_corners, half_pixel=True, pins_single=False)
-    axes, x = _axes(g, x, *targets, attrs=attrs), floating(x)
+    axes, x = resized_axes(g, x, *targets, attrs=attrs), floating(x)
     for index, axis in enumerate(axes, 2):
         step = _step(g, axis, how).astype(x.dtype)
         centres, width = (g.arange(axis.new_size).astype(x.dtype)[:, None] + 0.5) * step, g.Max(step, 1)
@@ -108,7 +108,7 @@ def _filter(g: Builder, distance: Var, mode: str) -> Var:
     return g.Where(distance < 1, _cubic_near(distance, _ANTIALIAS_CUBIC_A), far)
 
 
-def _axes(
+def resized_axes(
     g: Builder, x: Var, out_size: Var | None, size_list: list[Var] | None, scale: Var | None, *, attrs: dict[str, Any]
 ) -> list[_Axis]:
     """Paddle takes the new sizes from the first that is present: a list, a tensor, scales, attributes."""

@@ -205,6 +205,7 @@ def lu_solve(g: Builder, y: Var, packed: Var, pivots: Var, *, trans: str) -> Var
 @lowering("qr")
 def qr(g: Builder, x: Var, *, mode: str) -> tuple[Var | None, Var]:
     """Householder reflections with LAPACK's signs. Reflecting an identity beside `x` collects Q."""
+    x = x.astype(np.float64)  # In which no square of a float32 overflows.
     rows, _ = _positions(g, x)
     width, count = x.size(-1), g.Min(x.size(-2), x.size(-1))
 

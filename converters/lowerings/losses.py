@@ -17,7 +17,7 @@ _BCE_LOG_FLOOR = -100.0
 def cross_entropy(
     g: Builder, x: Var, label: Var, *, soft_label: bool, use_softmax: bool, ignore_index: int, axis: int
 ) -> tuple[Var, Var]:
-    logs = log_softmax(g, x, axis=axis) if use_softmax else g.Clip(log(g, x), _LOG_OF_ZERO)
+    logs = log_softmax(g, x, axis=axis) if use_softmax else g.Clip(log(g, x), _LOG_OF_ZERO, -_LOG_OF_ZERO)
     probabilities = g.Exp(logs) if use_softmax else x
     if soft_label:
         return probabilities, -g.ReduceSum(label * logs, [axis])
@@ -99,4 +99,5 @@ def label_smooth(g: Builder, label: Var, prior: Var | None, *, epsilon: float) -
 def _reduced(g: Builder, losses: Var, reduction: str) -> Var:
     if reduction == "none":
         return losses
-    return g.emit("ReduceSum" if reduction == "sum" else "ReduceMean", losses, keepdims=0)
+    total = g.ReduceSum(losses, keepdims=0)
+    return total if reduction == "sum" else total / g.Size(losses).astype(losses.dtype)

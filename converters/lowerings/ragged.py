@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from converters.builder import Builder, Var
-from converters.checks import failing_if
 from converters.errors import Decline
 
 
@@ -13,13 +12,6 @@ def required_counts(counts: Var | None) -> Var:
     if counts is None:
         raise Decline("it takes the boxes per image from LoD; export the model with a boxes_num or rois_num input")
     return counts.astype(np.int64).reshape(-1)
-
-
-def checked_counts(g: Builder, counts: Var | None, rows: Var) -> Var:
-    """For the operators that read all of `rows`, where Paddle raises on other counts or leaves its memory."""
-    counts = required_counts(counts)
-    counts = failing_if(g, (counts < 0) | (counts > rows), counts, "a count of boxes is negative or too large")
-    return failing_if(g, ~g.Equal(g.ReduceSum(counts), rows), counts, "the counts do not add up to the number of boxes")
 
 
 def first_rows(g: Builder, counts: Var) -> Var:

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from converters.builder import Builder, Var
-from converters.checks import failing_if
 from converters.errors import Decline
 from converters.lowerings.activations import sigmoid
 from converters.lowerings.registry import lowering
@@ -79,14 +78,9 @@ def rnn(
     if len(weights) != 4 * cells or weights[1].shape[1] != hidden_size:
         raise Decline("its cells have a projection or lack biases")
     by_cell = [_Weights(*weights[2 * k : 2 * k + 2], *weights[2 * (cells + k) :][:2]) for k in range(cells)]
-    x = _checked_sizes(g, x, initial, lengths)
-    if lengths is not None and not _MODES[mode].saturates:  # How long Paddle keeps this NaN depends on the other rows.
-        x = failing_if(g, g.IsNaN(initial[0]), x, "an initial state holds NaN")
     lengths = None if lengths is None else lengths.astype(np.int32)
     # ONNX Runtime loads float64 recurrent nodes, but cannot run them.
     run_layer = _looped_layer if x.dtype == np.float64 else _fused_layer
-    if run_layer is _fused_layer:
-        x = _checked_for_kernel(g, _MODES[mode], x, initial, by_cell[:directions])
     finals = []
     for first in range(0, cells, directions):
         own = slice(first, first + directions)
@@ -96,36 +90,11 @@ def rnn(
     return x, None, [g.Concat(*layers, axis=0) for layers in zip(*finals)]
 
 
-def _checked_sizes(g: Builder, x: Var, initial: list[Var], lengths: Var | None) -> Var:
-    steps, batch = x.size(0), x.size(1)
-    x = failing_if(g, steps < 1, x, "the sequence is empty")
-    for state in initial:
-        x = failing_if(g, ~g.Equal(state.size(1), batch), x, "an initial state has another batch size than the input")
-    if lengths is None:
-        return x
-    x = failing_if(g, ~g.Equal(lengths.size(0), batch), x, "there is not one length for each sequence")
-    lengths = lengths.astype(np.int64)
-    return failing_if(g, (lengths < 0) | (lengths > steps), x, "a sequence length is negative or beyond the input")
-
-
-def _checked_for_kernel(g: Builder, mode: _Mode, x: Var, initial: list[Var], cells: list[_Weights]) -> Var:
-    """The kernel aborts on an empty batch. And where infinities meet in its gates, it hides the NaN that they make."""
-    x = failing_if(g, x.size(1) < 1, x, "the batch is empty")
-    # A lone infinity only saturates the gates, unless a weight of 0 turns it into NaN.
-    has_no_zero = all(cell.input.const is not None and cell.input.const.all() for cell in cells)
-    allowed = 1 if mode.saturates and has_no_zero else 0
-    infinities = g.ReduceSum(g.IsInf(x).astype(np.float32), [2])
-    x = failing_if(g, infinities > allowed, x, "a step of the input holds infinities")
-    for state in filter(_may_be_any_number, initial):
-        x = failing_if(g, g.IsInf(state), x, "an initial state holds an infinity")
-    return x
-
-
-def _may_be_any_number(state: Var) -> bool:
+def may_be_any_number(state: Var) -> bool:
     """False for the usual zeros, whose checks would only cost time."""
     node = state.value.producer()
     if node is not None and node.op_type in ("Expand", "Slice") and node.inputs[0] is not None:
-        return _may_be_any_number(Var(state.g, node.inputs[0]))
+        return may_be_any_number(Var(state.g, node.inputs[0]))
     return state.const is None or not np.isfinite(state.const).all()
 
 
@@ -140,9 +109,9 @@ def _nan_marks(g: Builder, x: Var, start: list[Var], backwards: bool) -> Var:
 
     marks = g.CumSum(of_rows(x), np.int64(0), reverse=int(backwards))
     hidden, *cell = start
-    if _may_be_any_number(hidden):
+    if may_be_any_number(hidden):
         marks = marks + of_rows(hidden[int(backwards)])
-    if cell and _may_be_any_number(cell[0]):  # For one step, its NaN stays in its own unit.
+    if cell and may_be_any_number(cell[0]):  # For one step, its NaN stays in its own unit.
         own, steps = cell[0][int(backwards)], x.size(0)
         is_first = g.Equal(g.arange(steps), steps - 1 if backwards else 0)
         marks = marks + g.Where(is_first[:, None, None], own * 0, of_rows(own))

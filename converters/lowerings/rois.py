@@ -13,7 +13,6 @@ from converters.lowerings.registry import lowering
 
 # RoiAlign rounds its positions in another order than Paddle. Up to this size, that stays within the tolerance.
 _SMALL_MAP = 512
-_FAR_AWAY = 2.0**24  # Pixels. Both kernels turn positions into int32, and take a sample for each pixel of a box.
 
 
 @lowering("roi_align")
@@ -29,12 +28,11 @@ def roi_align(
     sampling_ratio: int,
     aligned: bool,
 ) -> Var:
-    image, bins = _image_of_boxes(g, x, boxes, boxes_num), [pooled_width, pooled_height]
+    image, bins = _image_of_boxes(g, boxes, boxes_num), [pooled_width, pooled_height]
     corners = boxes * spatial_scale - (0.5 if aligned else 0)
     sides = corners[:, 2:] - corners[:, :2]
     bin_sides = (sides if aligned else g.Max(sides, 1)) / bins
     samples = g.Ceil(bin_sides) if sampling_ratio <= 0 else g.full(sides.sizes(), sampling_ratio, x.dtype)
-    image = failing_if(g, ~(g.Abs(corners) < _FAR_AWAY), image, "a box is not finite, or is absurdly far away")
     image = failing_if(g, samples < 0, image, "a box is inverted")
 
     def by_kernel() -> list[Var]:
@@ -96,7 +94,7 @@ def roi_pool(
     pooled_width: int,
     spatial_scale: float,
 ) -> Var:
-    rois = g.Concat(_image_of_boxes(g, x, boxes, boxes_num).astype(boxes.dtype)[:, None], boxes, axis=1)
+    rois = g.Concat(_image_of_boxes(g, boxes, boxes_num).astype(boxes.dtype)[:, None], boxes, axis=1)
     return g.MaxRoiPool(x, rois, pooled_shape=[pooled_height, pooled_width], spatial_scale=float(spatial_scale))
 
 
@@ -112,21 +110,23 @@ def psroi_pool(
     output_channels: int,
     spatial_scale: float,
 ) -> Var:
-    """Each bin averages a channel of its own. Four corners of a summed-area table give any bin's sum."""
-    table = g.CumSum(g.CumSum(g.Pad(x.astype(np.float64), [0, 0, 1, 1, 0, 0, 0, 0]), np.int64(2)), np.int64(3))
+    """Each bin averages a channel of its own."""
+    image = _image_of_boxes(g, boxes, boxes_num)
     corners = (round_half_away(g, boxes) + [0, 0, 1, 1]) * spatial_scale  # noqa: RUF005
-    top, bottom = (edge[:, None, :, None] for edge in _bins(g, corners[:, 1::2], pooled_height, x.size(2)))
-    left, right = (edge[:, None, None, :] for edge in _bins(g, corners[:, 0::2], pooled_width, x.size(3)))
-    channels = np.arange(output_channels * pooled_height * pooled_width).reshape(-1, pooled_height, pooled_width)
-    plane = _image_of_boxes(g, x, boxes, boxes_num)[:, None, None, None] * channels.size + channels
-    flat, stride = g.Reshape(table, [-1]), x.size(3) + 1
+    top, bottom = _bins(g, corners[:, 1::2], pooled_height, x.size(2))
+    left, right = _bins(g, corners[:, 0::2], pooled_width, x.size(3))
+    planes = x.reshape(x.size(0), output_channels, pooled_height, pooled_width, x.sizes(2))
 
-    def row_sum(row: Var) -> Var:
-        start = (plane * (x.size(2) + 1) + row) * stride
-        return g.Gather(flat, start + right) - g.Gather(flat, start + left)
+    def pool(i: Var) -> list[Var]:
+        rows, columns = g.Range(top[i, 0], bottom[i, -1], 1), g.Range(left[i, 0], right[i, -1], 1)
+        crop = planes[image[i] : image[i] + 1, ..., top[i, 0] : bottom[i, -1], left[i, 0] : right[i, -1]]
+        down = (rows >= top[i][:, None]) & (rows < bottom[i][:, None])
+        across = (columns >= left[i][:, None]) & (columns < right[i][:, None])
+        return [g.ReduceSum(g.Where(down[:, None, :, None] & across[:, None], crop, 0), [0, 4, 5], keepdims=0)]
 
-    area = ((bottom - top) * (right - left)).astype(np.float64)
-    return g.Where(area > 0, (row_sum(bottom) - row_sum(top)) / area, 0)
+    (totals,) = g.loop(pool, [], count=image.size(0))
+    area = (bottom - top)[:, None, :, None] * (right - left)[:, None, None]
+    return totals.reshape(boxes.size(0), planes.sizes(1, 4)) / g.Max(area, 1).astype(x.dtype)
 
 
 def _bins(g: Builder, spans: Var, count: int, size: Var) -> list[Var]:
@@ -137,10 +137,5 @@ def _bins(g: Builder, spans: Var, count: int, size: Var) -> list[Var]:
     return [g.Clip(edge, 0, size.astype(edge.dtype)).astype(np.int64) for edge in rounded]
 
 
-def _image_of_boxes(g: Builder, x: Var, boxes: Var, boxes_num: Var | None) -> Var:
-    counts = ragged.checked_counts(g, boxes_num, boxes.size(0))
-    counts = failing_if(
-        g, ~g.Equal(counts.size(0), x.size(0)), counts, "there is not one count of boxes for each image"
-    )
-    counts = failing_if(g, (x.size(2) < 1) | (x.size(3) < 1), counts, "the feature map is empty")
-    return ragged.image_of_rows(g, counts, boxes.size(0))
+def _image_of_boxes(g: Builder, boxes: Var, boxes_num: Var | None) -> Var:
+    return ragged.image_of_rows(g, ragged.required_counts(boxes_num), boxes.size(0))

@@ -12,7 +12,6 @@ import math
 import numpy as np
 
 from converters.builder import Builder, Var
-from converters.checks import failing_if
 from converters.lowerings.cumulative import cummax
 from converters.lowerings.operands import flattened
 from converters.lowerings.reductions import Axis, as_rows, reduced_axes, total
@@ -150,7 +149,7 @@ def _tally(g: Builder, bins: Var, weights: Var | None, length: Var | int) -> Var
 
 @lowering("bincount")
 def bincount(g: Builder, x: Var, weights: Var | None, minlength: Var) -> Var:
-    x = failing_if(g, x < 0, x.astype(np.int64), "a value to count is negative")
+    x = x.astype(np.int64)
     if weights is not None and weights.dtype != np.float32:
         weights = weights.astype(np.float64)
     return _tally(g, x, weights, g.ReduceMax(g.ints(x + 1, minlength), keepdims=0))
@@ -166,7 +165,7 @@ def histogram(
     if low.const == high.const:
         low, high = (g.emit(op_type, x.astype(np.float64), keepdims=0) for op_type in ("ReduceMin", "ReduceMax"))
         margin = g.Equal(low, high).astype(np.float64)
-        low, high = (g.Where(x.size(0) > 0, *pair).astype(x.dtype) for pair in ((low - margin, 0), (high + margin, 1)))
+        low, high = (low - margin).astype(x.dtype), (high + margin).astype(x.dtype)
     inside = (x >= low) & (x <= high)
     offset, span = g.Where(inside, x - low, 0), high - low
     if is_integral(x):

@@ -56,6 +56,10 @@ def same_sizes(*tensors: Var, axes: Iterable[int] | None = None) -> Check:
     return Check(faults, first, "the sizes of its operands differ")
 
 
+def has_size(x: Var, axis: int, size: Int) -> Check:
+    return Check(differ(x.g, x.size(axis), size), x, "an operand has the wrong size")
+
+
 def cannot_stretch(g: Builder, size: Var, target: Int) -> Var:
     """Broadcasting one way only: ONNX would also stretch the target."""
     return all_of(g, [differ(g, size, 1), differ(g, size, target)])

@@ -6,10 +6,11 @@ from collections.abc import Sequence
 from typing import Any
 
 from converters.builder import Builder, Var
+from converters.lowerings.interpolation import resized_axes
 from converters.lowerings.operands import Int, IntArray, product, sizes_of
 from converters.lowerings.pooling import per_spatial_axis
 from converters.lowerings.rearranging import patch_slides
-from converters.lowerings.windows import Slide, is_channels_last, slides_over, spatial_sizes, static
+from converters.lowerings.windows import Slide, channels_first, is_channels_last, slides_over, spatial_sizes, static
 from converters.operand_checks.conditions import any_of, differ, not_empty
 from converters.operand_checks.registry import Check, Checks, checks
 from converters.program import Op
@@ -74,6 +75,16 @@ def pool(g: Builder, x: Var, kernel: IntArray | None = None, *, op: Op) -> Check
 def fractional_pool(g: Builder, x: Var, *, output_size: list[int], kernel_size: list[int]) -> Checks:
     least = [count - 1 + width for count, width in zip(output_size, kernel_size or [0] * 3)]
     yield _at_least(x, spatial_sizes(x), least)
+
+
+@checks("nearest_interp", "linear_interp", "bilinear_interp", "trilinear_interp", "bicubic_interp", "interp_antialias")
+def interpolate(g: Builder, x: Var, *targets: Any, data_format: str, op: Op) -> Checks:
+    axes = resized_axes(g, channels_first(x, data_format), *targets, attrs=op.attrs)
+    yield _at_least(x, [axis.size for axis in axes], [1] * len(axes))
+    for axis in axes:
+        is_enlarged = axis.scale is not None and axis.scale.const is not None and axis.scale.const >= 1
+        if not is_enlarged:
+            yield Check(axis.new_size < 1, x, "the resized feature map would be empty")
 
 
 @checks("unfold")

@@ -72,8 +72,8 @@ def test_refusals(tmp_path, kind):
     refused = {
         "is empty": [(x[:0], lengths[:0], state[:, :0]), (x[:, :0], lengths * 0, state)],
         "sequence length": [(x, lengths + 1, state), (x, lengths - 3, state)],
-        "one length": [(x, lengths[:1], state)],
-        "another batch size": [(x, lengths, state[:, :1])],
+        "wrong size": [(x, lengths[:1], state)],
+        "does not fit": [(x, lengths, state[:, :1])],
         "infinit": [(x * np.inf, lengths, state), (x, lengths, state * np.inf)],
     }
     for reason, feeds in refused.items():

@@ -22,6 +22,7 @@ def position_sensitive(x, b, n):
 X, B, N = floats(3, 12, 9, 11), boxes(7) - 3, counts(3, 0, 4)
 HALVES, NONE = (X, np.round(B * 2) / 2, N), (X[:1], boxes(0), counts(0))
 FLAT = (X[:1], np.float32([[0, 0, 0, 0], [2, 3, 2, 9], [1, 1, 8, 8], [50, 50, 60, 60]]), counts(4))
+NO_DATA = np.pad(X[..., 1:], [(0, 0)] * 3 + [(1, 0)], constant_values=np.nan)
 FREE = [(0, 2, 3), (0,), (0,)]
 LARGE = floats(2, 2, 30, 4000), np.r_[boxes(7) * 3 + [7000, 0, 7000, 0], FLAT[1]].astype("float32"), counts(5, 6)
 
@@ -31,7 +32,7 @@ CASES = [
     case("relu_clears_flat_boxes", lambda *inputs: F.relu(align(*inputs)[1].flatten(1) @ weight(floats(72, 5))), *FLAT),
     case("roi_align_float64", align, X.astype("float64"), B.astype("float64"), N),
     case("roi_pool", pool, X, B, N, dynamic=FREE, more=[HALVES, NONE, FLAT]),
-    case("psroi_pool", position_sensitive, X, B, N, dynamic=FREE, more=[HALVES, NONE, FLAT]),
+    case("psroi_pool", position_sensitive, X, B, N, dynamic=FREE, more=[HALVES, NONE, FLAT, (NO_DATA, B, N)]),
     case("lod", lambda x, b: legacy_op("roi_align", {"X": x, "ROIs": b}), X, B, legacy=True, declines="LoD"),
 ]
 

@@ -1,0 +1,28 @@
+"""For the operators that sort, sample, factorise and transform."""
+
+from benchmarks.sweep.undefined import Undefined
+
+CASES = [
+    Undefined(
+        "topk kthvalue argsort median nanmedian matrix_nms generate_proposals collect_fpn_proposals",
+        r"\[:\]=|=nan",
+        "equal values, or NaN, go through an unstable sort",
+    ),
+    Undefined("relu", "=nan", "it gives 0 on Paddle's CPU and NaN on its GPU"),
+    Undefined("maxout roi_pool", "=nan", "a maximum keeps a NaN only if it is compared last"),
+    Undefined(
+        "linear_interp bilinear_interp trilinear_interp bicubic_interp interp_antialias grid_sample deformable_conv "
+        "fft_r2c fft_c2c fft_c2r stft",
+        "=-?inf|=nan",
+        "how far NaN spreads depends on which terms with a weight of 0 a kernel skips",
+    ),
+    Undefined(
+        "logsigmoid sigmoid_cross_entropy_with_logits polygamma sqrt swiglu matrix_power svd",
+        "inf|huge",
+        "whether infinities meet, and make NaN, depends on the order of the arithmetic",
+    ),
+    Undefined("tanh_shrink", "tiny", "nothing but rounding is left of the difference"),
+    Undefined(
+        "lu qr svd", r"shape\[2\]=[45]$", "a repeated column makes the matrix singular, so the result is rounding"
+    ),
+]
