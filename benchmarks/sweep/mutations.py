@@ -29,6 +29,11 @@ def _resizings(feeds: Feeds, free_axes: Sequence[Axis]) -> Iterator[tuple[str, F
                 for name, axis in group:
                     changed[name] = _resized(changed[name], axis, new_size)
                 yield "".join(f"{name}.shape[{axis}]=" for name, axis in group) + str(new_size), changed
+    ones = dict(feeds)
+    for name, axis in free_axes:
+        ones[name] = _resized(ones[name], axis, min(1, ones[name].shape[axis]))
+    if len(by_size) > 1:
+        yield "shapes=1", ones
 
 
 def _resized(array: np.ndarray, axis: int, size: int) -> np.ndarray:

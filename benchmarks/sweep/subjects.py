@@ -45,7 +45,8 @@ def from_row(name: str, row: oracle.Case) -> Subject:
 
     def part(index: int) -> Subject:
         def one_output(*inputs: Any) -> Any:
-            return paddle.utils.flatten(row.function(*inputs))[index]
+            # Paddle will not save a model that ignores an input.
+            return paddle.utils.flatten(row.function(*inputs))[index], list(map(paddle.shape, inputs))
 
         return Subject(f"{name}[{index}]", feeds, functools.partial(save, one_output))
 

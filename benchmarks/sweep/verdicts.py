@@ -103,7 +103,7 @@ def _sweep_model(subject: Subject, model: PaddleModel, ours: Engine, choose: Cho
         verdict, detail = _judge(got, want, operators)
         if verdict == DIFFERS and (reason := why_undefined(operators, name)):
             verdict, detail = UNDEFINED, reason
-        elif verdict == DIFFERS or (verdict in FAULTS and want.death):  # An earlier input may have spoilt its memory.
+        elif verdict in (DIFFERS, ANSWERS):  # An earlier input may have spoilt its memory.
             (again,) = outcomes(paddle, [cases[name]], litter=0x3C)
             verdict, detail = _judge(got, again, operators)
             if verdict == DIFFERS and want.outputs and _difference(again.outputs, want.outputs):

@@ -56,7 +56,13 @@ def _accumulate(
 def cumsum(g: Builder, x: Var, axis: Var, *, flatten: bool, exclusive: bool, reverse: bool) -> Var:
     if flatten or x.rank == 0:
         x, axis = flattened(g, x), g.const(0)
-    return g.CumSum(x, axis.astype(np.int64).scalar(), exclusive=int(exclusive), reverse=int(reverse))
+    sums = g.CumSum(x, axis.astype(np.int64).scalar(), exclusive=int(exclusive), reverse=int(reverse))
+    return _unless_alone(g, x, sums) if exclusive else sums
+
+
+def _unless_alone(g: Builder, x: Var, sums: Var) -> Var:
+    """Paddle copies a tensor of one element, even for an exclusive sum."""
+    return g.Where(g.Equal(g.Size(x), 1), x, sums) if set(x.shape) <= {1, None} else sums
 
 
 @lowering("cumprod")
@@ -72,8 +78,9 @@ def logcumsumexp(g: Builder, x: Var, *, axis: int, flatten: bool, exclusive: boo
 
     x = floating(flattened(g, x) if flatten else x)
     lowest = float(np.finfo(x.dtype).min)
-    x = g.Max(x, lowest)  # Paddle's sum starts from the lowest finite number.
-    return _accumulate(g, x, 0 if flatten else axis, add_in_log_space, lowest, exclusive, reverse)
+    terms = g.Max(x, lowest)  # Paddle's sum starts from the lowest finite number.
+    sums = _accumulate(g, terms, 0 if flatten else axis, add_in_log_space, lowest, exclusive, reverse)
+    return _unless_alone(g, x, sums)
 
 
 def _running_extreme(at_least: str, g: Builder, x: Var, *, axis: int) -> tuple[Var, Var]:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.checks import failing_if
 from converters.errors import Decline
 from converters.program import Op, TensorType, Value, VectorType
 
@@ -93,8 +94,15 @@ def broadcast_sizes(g: Builder, tensors: Sequence[Var]) -> Var:
 
 
 def broadcast_to(x: Var, sizes: Var) -> Var:
-    """Like Expand, but `x` may have surplus leading axes of size 1, as the value in an assignment may."""
+    """As for the value in an assignment: it may have surplus leading axes of size 1, but no size beyond `sizes`."""
     rank = sizes.shape[0]
     assert rank is not None
     x = x.squeeze(*range(x.rank - rank))
-    return x if sizes.const is not None and x.shape == tuple(sizes.const) else x.expand(sizes)
+    if sizes.const is not None and x.shape == tuple(sizes.const):
+        return x
+    if set(x.shape) <= {1}:
+        return x.expand(sizes)
+    faults, reason = (x.sizes() > 1) & (x.sizes() > sizes[rank - x.rank :]), "the value is larger than its place"
+    if x.const is None:
+        return failing_if(x.g, faults, x, reason).expand(sizes)
+    return x.expand(failing_if(x.g, faults, sizes, reason))

@@ -30,7 +30,7 @@ from converters.lowerings.windows import (
 )
 from converters.program import Op
 
-_LOWEST = float(np.finfo(np.float32).min)  # Paddle's maximum of an empty window, in float64 too.
+_LOWEST = float(np.finfo(np.float32).min)  # Where Paddle's maximum of a window starts, in float64 too.
 
 
 @dataclass(frozen=True)
@@ -122,7 +122,8 @@ def _pooled(g: Builder, x: Var, kind: str, kernel: list[Var], attrs: dict[str, A
         if kind != "sum" and x.dtype != np.float64:
             return g.GlobalMaxPool(x) if kind == "max" else g.GlobalAveragePool(x)
         reduction = {"max": "ReduceMax", "avg": "ReduceMean", "sum": "ReduceSum"}[kind]
-        return g.emit(reduction, x, list(range(2, x.rank)))
+        result = g.emit(reduction, x, list(range(2, x.rank)))
+        return g.Max(result, _LOWEST) if kind == "max" else result
     plan = _plan(g, x, kind, kernel, attrs)
     if plan.node:
         return g.MaxPool(x, **plan.node) if kind == "max" else g.AveragePool(x, **plan.node)
@@ -226,7 +227,7 @@ def _reduced(g: Builder, x: Var, kind: str, axes: tuple[_Windows, ...]) -> Var:
     for axis, windows in enumerate(axes, 2):
         x = g.emit(reduction, _gathered(g, x, axis, windows, filler), [axis + 1], keepdims=0)
     if kind != "avg":
-        return x
+        return g.Max(x, _LOWEST) if kind == "max" else x
     divisors = (along(windows.divisors, axis, x.rank) for axis, windows in enumerate(axes, 2))
     return x / functools.reduce(g.Mul, divisors).astype(x.dtype)
 

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import functools
+import operator
 import string
+
+import numpy as np
 
 from converters.builder import Builder, Var
 from converters.errors import Decline
@@ -96,7 +99,18 @@ def einsum(g: Builder, operands: list[Var], *, equation: str) -> Var:
     target = target.replace("...", spare[: max(widths)][::-1])
     if len(set(target)) < len(target):
         raise Decline("its output repeats a subscript")
-    return g.Einsum(*operands, equation=f"{','.join(terms)}->{target}").hint([None] * len(target))
+
+    def sums_of_nothing() -> list[Var]:
+        letters = list(dict.fromkeys(target + "".join(terms)))
+        shapes = ([x.size(term.index(c)) if c in term else 1 for c in letters] for x, term in zip(operands, terms))
+        zeros = functools.reduce(operator.add, (g.full(shape, 0, np.float32) for shape in shapes))
+        summed = g.ints(range(len(target), len(letters)))
+        return [g.ReduceSum(zeros, summed, keepdims=0, noop_with_empty_axes=1).astype(operands[0].dtype)]
+
+    # ONNX Runtime's Einsum dies when it transposes an empty operand.
+    is_empty = functools.reduce(operator.or_, (element_count(x, range(x.rank)) < 1 for x in operands))
+    (result,) = g.cond(is_empty, sums_of_nothing, lambda: [g.Einsum(*operands, equation=f"{','.join(terms)}->{target}")])
+    return result.hint([None] * len(target))
 
 
 @lowering("kron")

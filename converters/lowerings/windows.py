@@ -69,8 +69,8 @@ class Slide:
 
     @property
     def least_size(self) -> Var:
-        """The smallest input with a `count` of 1."""
-        return self.span - self.before - self.after - self.stride + 1
+        """The smallest input that holds one whole window."""
+        return self.span - self.before - self.after
 
     @property
     def transposed_size(self) -> Var:

@@ -21,8 +21,8 @@ def _at_least(x: Var, sizes: Sequence[Var], least: Sequence[Int]) -> Check:
     return Check([size < x.g.Max(bound, 1) for size, bound in zip(sizes, least)], x, "the feature map is too small")
 
 
-def _fits(x: Var, slides: list[Slide], algorithm: str = "EXPLICIT", slack: bool = False) -> Check:
-    """With `slack`, for ceil mode, a window may overhang by one more stride."""
+def _fits(x: Var, slides: list[Slide], algorithm: str = "EXPLICIT", slack: int = 0) -> Check:
+    """A window may overhang by less than `slack` strides."""
     least = [1 if algorithm == "SAME" else slide.least_size - slack * (slide.stride - 1) for slide in slides]
     return _at_least(x, [slide.size for slide in slides], least)
 
@@ -66,7 +66,7 @@ def pool(g: Builder, x: Var, kernel: IntArray | None = None, *, op: Op) -> Check
     else:
         algorithm = attrs.get("padding_algorithm", "EXPLICIT")
         slides = slides_over(sizes, widths, attrs["strides"], attrs["paddings"], algorithm)
-        yield _fits(x, slides, algorithm, attrs.get("ceil_mode", False))
+        yield _fits(x, slides, algorithm, slack=2 if attrs.get("ceil_mode") else 1)
     if not attrs["global_pooling"]:
         yield Check(any_of(g, (width < 1 for width in widths if static(width) is None)), x, "a window is empty")
 

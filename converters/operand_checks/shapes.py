@@ -101,12 +101,6 @@ def matmul(g: Builder, x: Var, y: Var) -> Checks:
         yield Check(all_of(g, [stretched, any_of(g, empty_axes(x) + empty_axes(y))]), x, "an operand is empty")
 
 
-@checks("einsum")
-def einsum(g: Builder, operands: list[Var]) -> Checks:
-    if len(operands) > 2:  # ONNX Runtime divides by the size of an empty intermediate.
-        yield from map(not_empty, operands)
-
-
 @checks("cross")
 def cross(g: Builder, x: Var, y: Var, *, axis: int) -> Checks:
     axes = range(x.rank) if axis == 9 else [axis]  # 9 stands for the first axis of size 3.
@@ -136,6 +130,12 @@ def extremes(g: Builder, x: Var, axis_operand: IntArray | None = None, *, axis: 
 @checks("sum")
 def total(g: Builder, x: Var, *_: IntArray, dtype: Any = None) -> Checks:
     if x.dtype.kind == "f" and dtype is not None and dtype != x.dtype:  # Paddle ignores it for an empty tensor.
+        yield not_empty(x)
+
+
+@checks("array_write")
+def array_write(g: Builder, array: Var, x: Var, index: Var, *, is_legacy: bool) -> Checks:
+    if not is_legacy:
         yield not_empty(x)
 
 
