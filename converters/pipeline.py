@@ -23,7 +23,6 @@ from converters.converted import ROWS_KEY, SIGNATURE_FORMAT, SIGNATURE_KEY, Conv
 from converters.errors import ChildDiedError
 from converters.files import PaddleSource
 from converters.graph.rows import keeps_rows_apart
-from converters.guards import guard_concats
 from converters.loading import PaddleModel, open_model
 from converters.nodes import placeholder
 from converters.options import ConversionOptions, Feeds
@@ -141,7 +140,6 @@ class _Conversion:
         settle_checks(graph)
         rows = {ROWS_KEY: json.dumps(not taps and keeps_rows_apart(graph))}
         counts = rewrite(graph, options.target, options.skipped_steps) if rewritten else {}
-        guard_concats(graph)
         if options.half:
             half.to_half(graph, options.float32_ops, emulate)
         if options.half_io and not emulate:

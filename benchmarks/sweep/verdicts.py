@@ -37,7 +37,9 @@ FAULTS = (CRASHES, HANGS, ANSWERS, DIFFERS, UNCHECKED)
 Choice = Callable[[list[str]], list[str]]  # Picks among the names of mutations.
 
 # CUDA's kernels cannot raise: for these inputs they write zeros, or outside their buffers.
-_ONLY_A_CPU_RAISES = re.compile(r"out of data bounds|Out of range value in index|invalid ind(ex|ice)|by zero")
+_ONLY_A_CPU_RAISES = re.compile(
+    r"out of data bounds|Out of range value in index|invalid ind(ex|ice)|Integer \w+ by zero"
+)
 # Their draws differ from Paddle's by design, so only shapes are compared.
 _RANDOM = {name for name, function in LOWERINGS.items() if function.__module__.endswith(".random")}
 

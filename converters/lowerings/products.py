@@ -109,7 +109,9 @@ def einsum(g: Builder, operands: list[Var], *, equation: str) -> Var:
 
     # ONNX Runtime's Einsum dies when it transposes an empty operand.
     is_empty = functools.reduce(operator.or_, (element_count(x, range(x.rank)) < 1 for x in operands))
-    (result,) = g.cond(is_empty, sums_of_nothing, lambda: [g.Einsum(*operands, equation=f"{','.join(terms)}->{target}")])
+    (result,) = g.cond(
+        is_empty, sums_of_nothing, lambda: [g.Einsum(*operands, equation=f"{','.join(terms)}->{target}")]
+    )
     return result.hint([None] * len(target))
 
 

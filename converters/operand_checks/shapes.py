@@ -133,12 +133,6 @@ def total(g: Builder, x: Var, *_: IntArray, dtype: Any = None) -> Checks:
         yield not_empty(x)
 
 
-@checks("array_write")
-def array_write(g: Builder, array: Var, x: Var, index: Var, *, is_legacy: bool) -> Checks:
-    if not is_legacy:
-        yield not_empty(x)
-
-
 @checks("full_batch_size_like")
 def full_batch_size_like(g: Builder, x: Var) -> Checks:
     yield not_empty(x)  # Paddle would give the result the shape of `x`.

@@ -20,7 +20,12 @@ def windows_after_convolution(channels):
         x, square = F.conv2d(x, kernel(channels, 3, 1, 1)), kernel(channels, channels, 3, 3)
         convolved = [F.conv2d(x, square, stride=stride, dilation=gap) for stride, gap in ((1, 1), (2, 1), (3, 2))]
         depthwise = F.conv2d(x, kernel(channels, 1, 3, 3), stride=2, groups=channels)
-        pooled = F.max_pool2d(x, 3, 2), F.max_pool2d(x, 2, 2), F.avg_pool2d(x, 3, 1), F.max_pool2d(x, 4, 2, ceil_mode=True)
+        pooled = (
+            F.max_pool2d(x, 3, 2),
+            F.max_pool2d(x, 2, 2),
+            F.avg_pool2d(x, 3, 1),
+            F.max_pool2d(x, 4, 2, ceil_mode=True),
+        )
         return convolved, depthwise, pooled, F.adaptive_avg_pool2d(x, 1), F.conv2d_transpose(x, square, padding=2)
 
     return network
