@@ -116,7 +116,7 @@ class Assembler:
         if op.name == "fetch":
             if not isinstance(operands[0], Var | Complex) or not isinstance(op.results[0].type, TensorType):
                 raise Decline("the output is not a dense tensor")
-            return operands[0]
+            return checked_operands(self._g, op, operands, self._program.legacy)[0]
         if op.name == "if":
             return self._branch(op, operands[0])
         if op.name == "while":
@@ -128,7 +128,7 @@ class Assembler:
             operands = checked_operands(self._g, op, operands, self._program.legacy)
             if isinstance(route, stock.Island):
                 return tuple(route.replay(self._g, list(stock.fed_operands(op.operands, operands))))
-            return route(self._g, *operands, **keywords_for(route, op))
+            return route(self._g, *operands, **keywords_for(route, op, is_legacy=self._program.legacy))
         except (TypeError, ValueError, KeyError, IndexError, AttributeError) as error:
             # Typically an operand or attribute that another version of Paddle added or dropped.
             raise Decline(f"its conversion failed with {type(error).__name__}: {error}") from error

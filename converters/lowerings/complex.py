@@ -67,12 +67,19 @@ def _paired(real: Any, imag: Any) -> Any:
     *("unbind", "unstack", "expand", "broadcast_tensors", "tile", "flip", "roll"),
     *("slice", "strided_slice", "set_value_with_tensor", "gather", "gather_nd", "index_select"),
     *("where", "tril", "triu", "diagonal", "trace", "frame", "cumsum", "add_n"),
-    *("mean", "round"),
+    "round",
     complex=True,
 )
 def partwise(g: Builder, *operands: Any, op: Op) -> Any:
     """For operators that never mix real and imaginary parts."""
     return _paired(*(_as_real_operator(g, op, *_part(list(operands), name)) for name in ("real", "imag")))
+
+
+@lowering("mean", complex=True)
+def mean(g: Builder, x: Complex, axis: Any, *, op: Op) -> Complex:
+    """The mean of nothing is a real NaN."""
+    result = partwise(g, x, axis, op=op)
+    return Complex(result.real, g.Where(g.Equal(g.Size(x.imag), 0), 0, result.imag))
 
 
 @lowering("sum", complex=True)

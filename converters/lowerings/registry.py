@@ -21,8 +21,8 @@ def lowering(*names: str, complex: bool = False) -> Callable[[F], F]:
     """Registers `function(g, *operands, **attributes)` as the conversion of Paddle operators.
 
     Operands arrive in Paddle's order: a `Var`, a list of them, or None when absent. The function gets the attributes
-    that it names as keywords, and the `Op` itself if it names `op`. It returns the result, or a tuple of the leading
-    results; it raises `Decline` with a reason for a use that it cannot express.
+    that it names as keywords, the `Op` itself if it names `op`, and `is_legacy` likewise. It returns the result, or a
+    tuple of the leading results; it raises `Decline` with a reason for a use that it cannot express.
 
     With `complex`, it serves the uses that have a complex operand or result, which are `Complex` pairs.
     """
@@ -48,9 +48,12 @@ def is_left_to_paddle2onnx(op: Op) -> bool:
 
 
 def keywords_for(function: Lowering, op: Op, **extras: Any) -> dict[str, Any]:
-    available = op.attrs | {"op": op} | extras
-    wanted = _keyword_names(function)
-    return available if wanted is None else {name: available[name] for name in wanted if name in available}
+    """`extras` go only to a function that names them."""
+    available = op.attrs | {"op": op}
+    if (wanted := _keyword_names(function)) is None:
+        return available
+    available |= extras
+    return {name: available[name] for name in wanted if name in available}
 
 
 @functools.cache

@@ -8,7 +8,9 @@ import numpy as np
 
 from converters import nodes
 from converters.builder import Builder, Var
+from converters.checks import failing_if
 from converters.errors import Decline
+from converters.lowerings.operands import declared
 from converters.lowerings.registry import lowering
 from converters.program import ArrayType, Op, VectorType
 
@@ -107,15 +109,20 @@ def slice_array(g: Builder, array: Var, starts: Any, ends: Any) -> Var:
 
 
 @lowering("array_to_tensor")
-def array_to_tensor(g: Builder, array: Var, *, axis: int, use_stack: bool) -> tuple[Var, Var]:
-    """The second result is each item's size along the axis."""
+def array_to_tensor(g: Builder, array: Var, *, axis: int, use_stack: bool, is_legacy: bool, op: Op) -> tuple[Var, Var]:
+    """The second result is each item's size along the axis. Only a legacy program may join empty or unlike items."""
 
     def size(i: Var) -> list[Var]:
         return [g.Gather(g.Shape(g.SequenceAt(array, i)), axis)]
 
     count = g.SequenceLength(array)
     sizes = g.full([count], 1, np.int64) if use_stack else g.loop(size, [], count=count)[0]
-    return _of_any_shape(g.ConcatFromSequence(array, axis=axis, new_axis=int(use_stack))), sizes
+    joined = _of_any_shape(g.ConcatFromSequence(array, axis=axis, new_axis=int(use_stack)))
+    if is_legacy:
+        return joined, sizes
+    joined = joined.hint([None] * declared(op.results[0]).rank)
+    joined = failing_if(g, g.Size(joined) < 1, joined, "the items of the list are empty")
+    return failing_if(g, ~g.Equal(sizes, sizes[:1]), joined, "the items of the list differ in size"), sizes
 
 
 def _of_any_shape(x: Var) -> Var:

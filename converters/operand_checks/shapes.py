@@ -6,7 +6,10 @@ import itertools
 from typing import Any
 
 from converters.builder import Builder, Var
-from converters.lowerings.operands import IntArray, entries, known_int, product, result_count, sizes_of
+from converters.graph.formulas import unknowns_in
+from converters.graph.sizes import shape_of
+from converters.lowerings.operands import IntArray, declared, entries, known_int, product, result_count, sizes_of
+from converters.lowerings.shaping import may_copy_sizes
 from converters.operand_checks.conditions import (
     all_of,
     any_of,
@@ -61,7 +64,7 @@ def _stretches_to(x: Var, target: list[Any], on: Var) -> Check:
 @checks("expand")
 def expand(g: Builder, x: Var, sizes: IntArray, *, op: Op) -> Checks:
     """A size of -1 keeps the operand's."""
-    target = [g.ints(size).scalar() for size in entries(g, sizes, op.results[0].type.rank)]  # type: ignore[union-attr]
+    target = [g.ints(size).scalar() for size in entries(g, sizes, declared(op.results[0]).rank)]
     new = len(target) - x.rank
     clashes = (all_of(g, [cannot_stretch(g, x.size(at), size), size >= 0]) for at, size in enumerate(target[new:]))
     yield Check(any_of(g, clashes), x, _CANNOT_BROADCAST)
@@ -70,7 +73,7 @@ def expand(g: Builder, x: Var, sizes: IntArray, *, op: Op) -> Checks:
 
 
 @checks("expand_as")
-def expand_as(g: Builder, x: Var, like: Var | None, *, target_shape: list[int], is_legacy: bool) -> Checks:
+def expand_as(g: Builder, x: Var, like: Var | None, *, target_shape: list[int]) -> Checks:
     if like is not None:
         yield _stretches_to(x, sizes_of(like), x)
         if -1 in target_shape:  # Paddle leaves that size in the shape of an empty result.
@@ -113,6 +116,22 @@ def masked_softmax(g: Builder, x: Var, mask: Var) -> Checks:
     yield Check(differ(g, mask.size(1), 1), mask, "the mask has more than one head")
 
 
+@checks("reshape", "legacy_reshape")
+def reshape(g: Builder, x: Var, sizes: IntArray, *, is_legacy: bool) -> Checks:
+    """For an empty tensor Paddle reads a 0 as a size, not as a copy of one. Beside -1, a legacy program raises."""
+    target = g.ints(sizes)
+    if target.shape[0] is None or 0 in x.shape or not may_copy_sizes(target):
+        return
+    wanted = [g.ints(size).scalar() for size in entries(g, target)]
+    is_ambiguous = is_legacy and any(size.const == -1 for size in wanted)
+    # A check that stayed here would keep attention from fusing, so only those that can move to an input are made.
+    movable = [axis for axis, size in enumerate(shape_of(x.value) or ()) if len(unknowns_in(size)) == 1]
+    for axis, size in enumerate(wanted[: x.rank]):
+        if size.const == 0 or (size.const is None and target.value.producer() is None):
+            empties = empty_axes(x, (other for other in movable if other != axis or is_ambiguous))
+            yield Check([all_of(g, [g.Equal(size, 0), empty]) for empty in empties], x, "the tensor is empty")
+
+
 @checks("split")
 def split(g: Builder, x: Var, sections: IntArray, axis: Var, *, op: Op) -> Checks:
     """A section of -1 takes the rest, which must not be empty."""
@@ -130,6 +149,14 @@ def extremes(g: Builder, x: Var, axis_operand: IntArray | None = None, *, axis: 
 @checks("sum")
 def total(g: Builder, x: Var, *_: IntArray, dtype: Any = None) -> Checks:
     if x.dtype.kind == "f" and dtype is not None and dtype != x.dtype:  # Paddle ignores it for an empty tensor.
+        yield not_empty(x)
+
+
+@checks("fetch")
+def fetch(g: Builder, x: Var, *, is_legacy: bool, op: Op) -> Checks:
+    """Paddle leaves the result of a branch unset if it is empty, and then cannot fetch it."""
+    source = op.operands[0] and op.operands[0].producer
+    if source and source.name == "if" and not is_legacy:
         yield not_empty(x)
 
 

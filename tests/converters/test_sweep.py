@@ -1,6 +1,7 @@
 """A seeded sample of `python -m benchmarks.sweep`, and proof that it sees each kind of fault."""
 
 import os
+import random
 import signal
 
 import numpy as np
@@ -8,8 +9,21 @@ import paddle
 import pytest
 
 from benchmarks.sweep import verdicts
-from benchmarks.sweep.subjects import from_row
-from tests.oracle import case, floats, ints
+from benchmarks.sweep.subjects import from_row, from_tables
+from tests.oracle import case, floats, ints, since
+
+SUBJECTS = {subject.name: subject for subject in from_tables()}
+# These have killed the process, so they get every mutation.
+FRAGILE = ["edges.windows_32", "edges.contractions", "arithmetic.divisions_int", "normalization.per_sample"]
+SAMPLE = random.Random(0).sample(sorted(SUBJECTS.keys() - set(FRAGILE)), 30)
+
+
+@since(3, 3, "it refuses other inputs")
+@pytest.mark.parametrize("name", FRAGILE + SAMPLE)
+def test_the_sweep_finds_no_fault(name):
+    findings = verdicts.sweep(SUBJECTS[name], most=None if name in FRAGILE else 6)
+    assert not [str(item) for item in findings if item.verdict in verdicts.FAULTS]
+    assert name.endswith(".free") or any(item.mutation for item in findings)
 
 
 def answering(_):

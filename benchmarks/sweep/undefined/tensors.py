@@ -22,4 +22,5 @@ CASES = [
         "nan|inf|huge",
         "C++ leaves complex arithmetic undefined where a result is not a representable number",
     ),
+    Undefined("while", r"shape\S*=0", "a loop does not carry an empty tensor forward, so an earlier trip's shows"),
 ]

@@ -75,7 +75,8 @@ CASES = [
     free("sizes", lambda x, n: (x[:1].expand(n), x.tile(n), x.reshape(n), x + paddle.full(n, 2.0)), X, PAIR),
     free("counts", lambda x, n: (x.roll(n, 0), x.split([n, -1], 1), x[: n[0]], x[n[0] :], stepped(x, n)), X, ONE),
     free("axes", lambda x, n: (x.sum(n), x.max(n), x.cumsum(n)), CUBE, ONE),
-    free("made", lambda x, n: (F.one_hot(x, n), paddle.eye(n), paddle.zeros([n]), paddle.arange(n)), ints(2, 3, high=2), ONE),
+    free("made", lambda n: (paddle.eye(n), paddle.zeros([n]), paddle.arange(n)), ONE),
+    free("one_hot", F.one_hot, ints(2, 3, high=2), ONE),
     free("assigned", assigned, X, Y, ONE),
     free("squeezed", lambda x: x.squeeze(1), floats(2, 1, 4)),
 ]  # fmt: skip
