@@ -91,7 +91,8 @@ class Reference:
         outputs = sum(op["#"] == "1.fetch" for op in block["ops"])
         copies = {value.id: (FRESH_IDS + 2 * index, value.type) for index, value in enumerate(inner)}
         ops = []
-        for op in block["ops"]:
+        # A translation writes quantisation scales back to their parameters, which Paddle's predictor cannot load.
+        for op in (op for op in block["ops"] if op["#"] != "0.set_parameter"):
             ops.append(op)
             wanted = [result["%"] for result in op["O"] if result["%"] in copies] if op["#"] != "p" else []
             # Copied at once, since a later operator may overwrite the value.

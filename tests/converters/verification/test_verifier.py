@@ -25,7 +25,7 @@ from predictor import (
     create_predictor,
 )
 from tests.models import load
-from tests.oracle import assert_same, export, floats, ints, paddle_outputs, since, weight
+from tests.oracle import assert_same, export, floats, ints, legacy_op, paddle_outputs, since, weight
 
 X, IMAGE = floats(2, 6), floats(2, 4, 7, 9)
 
@@ -179,6 +179,20 @@ def test_a_failed_look_inside_verifies_nothing(side, tmp_path, monkeypatch):
     for samples in ([], [{"x0": X}]):
         found = report_of(tmp_path, samples=samples).verification
         assert (found.status, "the look inside failed" in found.detail) == ("unverified", True)
+
+
+def test_the_look_inside_a_legacy_model_that_writes_its_scales_back(tmp_path):
+    def network(x):
+        helper = paddle.base.layer_helper.LayerHelper("quantised")
+        kernel, scale = helper.create_variable_for_type_inference("float32"), weight(floats(6))
+        kind, outputs = "fake_channel_wise_quantize_dequantize_abs_max", {"Out": kernel, "OutScale": scale}
+        helper.append_op(type=kind, inputs={"X": weight(floats(6, 6))}, outputs=outputs, attrs={"bit_length": 8})
+        product = legacy_op("matmul_v2", {"X": legacy_op("sin", {"X": x}), "Y": kernel})
+        return legacy_op("softmax", {"X": product * 1e6})
+
+    export(tmp_path, network, X, legacy=True)
+    assert report_of(tmp_path).verification.status == "verified"
+    assert status_with(tmp_path, "sin", slightly_wrong_sine) == "mismatch"
 
 
 def test_a_fault_before_a_draw(tmp_path):
