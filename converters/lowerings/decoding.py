@@ -103,7 +103,7 @@ def edit_distance(
     unreachable = g.full(guess.sizes(), np.inf, np.float32)
     state = [unreachable, g.Where(row > 0, unreachable, 0), g.full(rows.sizes(), 0, np.float32)]
     distance = g.loop(advance, state, count=largest(g, rows + columns))[2]
-    return guess.sizes(0, 1), distance / columns.astype(np.float32) if normalized else distance
+    return distance.sizes(0, 1), distance / columns.astype(np.float32) if normalized else distance
 
 
 def _lengths(lengths: Var | None) -> Var:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from converters.builder import Builder, Var
+from converters.checks import failing_if
 from converters.errors import Decline
 from converters.lowerings.operands import product, sizes_of
 from converters.lowerings.registry import lowering
@@ -60,7 +61,9 @@ def bilinear(g: Builder, x: Var, y: Var, weight: Var, bias: Var | None) -> Var:
 
 @lowering("fused_softmax_mask")
 def masked_softmax(g: Builder, x: Var, mask: Var) -> Var:
-    return g.Softmax(x + mask.astype(x.dtype), axis=-1)
+    """Paddle's kernel turns a NaN into plausible numbers."""
+    result = g.Softmax(x + mask.astype(x.dtype), axis=-1)
+    return failing_if(g, g.IsNaN(result), result, "a row has NaN, infinity or no finite score")
 
 
 @lowering("fused_softmax_mask_upper_triangle")

@@ -37,6 +37,7 @@ def entries(g: Builder, array: IntArray, count: int | None = None) -> list[Int]:
     count = count if array.shape[0] is None else array.shape[0]
     if count is None:
         raise Decline("the length of a list of sizes is not known until run time")
+    array = failing_if(g, ~g.Equal(array.size(0), count), array, "a list of sizes has the wrong length")
     return [array.astype(np.int64)[index] for index in range(count)]
 
 

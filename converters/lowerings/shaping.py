@@ -205,7 +205,8 @@ def roll(g: Builder, x: Var, shifts: IntArray, *, axis: list[int]) -> Var:
     if not axis or x.rank == 0:
         return roll(g, x.reshape(-1), shifts, axis=[0]).reshape(x.sizes())
     for along, shift in zip(axis, entries(g, shifts, len(axis))):
-        cut, leading = -shift % g.Max(x.size(along), 1), (slice(None),) * (along % x.rank)
+        period = g.Max(x.size(along), 1)
+        cut, leading = period - shift % period, (slice(None),) * (along % x.rank)
         x = g.Concat(x[*leading, cut:], x[*leading, :cut], axis=along).hint(x.shape)
     return x
 

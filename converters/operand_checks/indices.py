@@ -111,8 +111,8 @@ def unpool(g: Builder, x: Var, indices: Var, output_size: IntArray | None = None
 def picks(g: Builder, x: Var, starts: IntArray, *_: IntArray, axes: list[int], decrease_axis: Any = ()) -> Checks:
     """A decreased axis was indexed by an integer, its start."""
     for axis, start in zip(axes, entries(g, starts, len(axes))) if x.rank else ():
-        if isinstance(start, Var) and axis % x.rank in {item % x.rank for item in decrease_axis}:
-            yield in_range(start, x.size(axis), from_end=True)._replace(on=x)
+        if axis % x.rank in {item % x.rank for item in decrease_axis}:
+            yield in_range(g.ints(start).scalar(), x.size(axis), from_end=True)._replace(on=x)
 
 
 @checks("crop")

@@ -117,7 +117,7 @@ def masked_softmax(g: Builder, x: Var, mask: Var) -> Checks:
 
 
 @checks("reshape", "legacy_reshape")
-def reshape(g: Builder, x: Var, sizes: IntArray, *, is_legacy: bool) -> Checks:
+def reshape(g: Builder, x: Var, sizes: IntArray, *, is_legacy: bool, op: Op) -> Checks:
     """For an empty tensor Paddle reads a 0 as a size, not as a copy of one. Beside -1, a legacy program raises."""
     target = g.ints(sizes)
     if target.shape[0] is None or 0 in x.shape or not may_copy_sizes(target):
@@ -125,6 +125,8 @@ def reshape(g: Builder, x: Var, sizes: IntArray, *, is_legacy: bool) -> Checks:
     wanted = [g.ints(size).scalar() for size in entries(g, target)]
     is_ambiguous = is_legacy and any(size.const == -1 for size in wanted)
     # A check that stayed here would keep attention from fusing, so only those that can move to an input are made.
+    if "/" in op.position:  # In a loop or a branch.
+        return
     movable = [axis for axis, size in enumerate(shape_of(x.value) or ()) if len(unknowns_in(size)) == 1]
     for axis, size in enumerate(wanted[: x.rank]):
         if size.const == 0 or (size.const is None and target.value.producer() is None):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from converters.builder import Builder, Var
-from converters.lowerings.operands import result_dtype
+from converters.lowerings.operands import IntArray, result_dtype
 from converters.lowerings.ragged import any_true
 from converters.operand_checks.conditions import (
     all_of,
@@ -59,6 +59,18 @@ def arange(g: Builder, start: Var, stop: Var, step: Var, *, op: Op) -> Checks:
         yield Check(~is_countable, bounds, "the elements cannot be counted")
 
 
+@checks("strided_slice")
+def strided_slice(g: Builder, x: Var, starts: IntArray, ends: IntArray, strides: IntArray) -> Checks:
+    if (steps := g.ints(strides)).const is None:
+        yield Check((steps > _MOST_ELEMENTS) | (steps < -_MOST_ELEMENTS), x, "a step overflows")
+
+
+@checks("eye")
+def eye(g: Builder, rows: Var, columns: Var) -> Checks:
+    """-1 columns stands for as many as there are rows."""
+    yield Check([rows < 0, columns < -1], [rows, columns], "a size is negative")
+
+
 @checks("linspace", "logspace")
 def spaces(g: Builder, start: Var, stop: Var, number: Var, *_: Var, op: Op) -> Checks:
     yield Check(number < (1 if op.name == "logspace" else 0), number, "the number of elements is too small")
@@ -92,7 +104,7 @@ def best_paths(g: Builder, emissions: Var, transitions: Var, *others: Var | None
     yield finite(transitions)
     if op.name == "viterbi_decode" and lengths is not None:
         yield Check(~any_true(g, lengths > 0), lengths, "every sequence is empty")
-        yield Check(tags < (2 if op.attrs["include_bos_eos_tag"] else 1), emissions, "there are too few tags")
+        yield Check(tags < 2, emissions, "there are too few tags")
     elif others[0] is not None:
         yield same_sizes(others[0], emissions, axes=[0, 1])
 

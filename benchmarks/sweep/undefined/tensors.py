@@ -14,6 +14,7 @@ CASES = [
         "huge|inf",
         "a sum of squares overflows, and Eigen's root of infinity is NaN inside a SIMD vector and infinity after it",
     ),
+    Undefined("softmax", "=-?inf", "infinity times a vanishing probability is NaN or not, as that was rounded"),
     Undefined("prod", "tiny", "whether a denormal product survives depends on the order of the factors"),
     Undefined("linspace", "nan|inf|huge", "C++ leaves the cast of such a float to an integer undefined"),
     Undefined("fmax fmin heaviside copysign", "=max", "it passes through a double, which overflows on the way back"),
