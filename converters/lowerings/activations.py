@@ -180,6 +180,11 @@ def maxout(g: Builder, x: Var, *, groups: int, axis: int) -> Var:
     return g.Max(g.ReduceMax(grouped, [axis + 1], keepdims=0), np.finfo(np.float32).min)  # Paddle starts from there.
 
 
+@lowering("softmax")
+def softmax(g: Builder, x: Var, *, axis: int) -> Var:
+    return g.Softmax(x, axis=axis) if x.rank else g.const(1, x.dtype)
+
+
 @lowering("log_softmax")
 def log_softmax(g: Builder, x: Var, *, axis: int) -> Var:
     if x.rank == 0:

@@ -7,6 +7,7 @@ import math
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.checks import failing_if
 from converters.errors import Decline
 from converters.lowerings.activations import sigmoid
 from converters.lowerings.registry import lowering
@@ -79,6 +80,8 @@ def prior_box(
             shapes.insert(1 if min_max_aspect_ratios_order else len(shapes), (math.sqrt(side * max_sizes[k]),) * 2)
         sizes += shapes
     extent = _width_and_height(g, image, x.dtype)
+    for tensor in (x, image):  # Only their sizes are read, so they cannot carry a check themselves.
+        extent = failing_if(g, tensor.sizes() < 1, extent, "an operand is empty")
     step = g.const([step_w, step_h], x.dtype) if step_w and step_h else extent / _width_and_height(g, x, x.dtype)
     centre, half = ((_cells(g, x) + offset) * step)[:, :, None], np.array(sizes) / 2
     boxes = g.Concat((centre - half) / extent, (centre + half) / extent, axis=-1)

@@ -57,7 +57,8 @@ def sigmoid_cross_entropy(
     losses = (1 - label) * x + (missed if pos_weight is None else missed * pos_weight)
     is_ignored = g.Equal(label.astype(np.int64), ignore_index)
     losses = g.Where(is_ignored, 0, losses)
-    return losses / g.Max(_reduced(g, (~is_ignored).astype(x.dtype), "sum"), 1e-5) if normalize else losses
+    is_counted = g.Abs(label - ignore_index) > 1e-5  # Paddle truncates the label above, but not here.
+    return losses / g.Max(_reduced(g, is_counted.astype(x.dtype), "sum"), 1e-5) if normalize else losses
 
 
 @lowering("kldiv_loss")

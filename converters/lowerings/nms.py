@@ -142,8 +142,8 @@ def _detections(g: Builder, found: _Candidates, index: Var, score: Var, group: V
 
 
 def _candidates(g: Builder, scores: Var, threshold: float, top_k: int, background: int) -> _Candidates:
-    classes = scores.size(1)
-    rows = scores.reshape(scores.size(0) * classes, scores.size(2))
+    rows = scores.reshape(scores.size(0) * scores.size(1), scores.size(2))
+    classes = g.Max(scores.size(1), 1)  # A divisor, which may be used before the check that it is not 0.
     count = ragged.count_true(g, rows > threshold)
     count = count if top_k < 0 else g.Min(count, top_k)
     group = ragged.true_positions(g, (count > 0) & ~g.Equal(g.arange(rows.size(0)) % classes, background))

@@ -2,7 +2,7 @@
 
 from converters.lowerings.registry import leave_to_paddle2onnx
 
-leave_to_paddle2onnx("softmax", "meshgrid", "index_sample")
+leave_to_paddle2onnx("meshgrid", "index_sample")
 # For other dtypes it aborts, loses precision or writes nodes that have no kernel, and our lowerings take over.
 leave_to_paddle2onnx(
     "add", "subtract", "multiply", "divide", "maximum", "minimum", "bmm",

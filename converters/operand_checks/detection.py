@@ -31,11 +31,6 @@ def _counted(counts: Var | None, rows: Var, covers_all: bool = False) -> Checks:
     yield Check(is_read & is_off, [counts, rows], "the counts of boxes do not add up")
 
 
-@checks("prior_box")
-def prior_box(g: Builder, x: Var, image: Var) -> Checks:
-    yield from map(not_empty, (x, image))
-
-
 @checks("box_coder")
 def box_coder(g: Builder, priors: Var, variances: Var | None, targets: Var, *, axis: int) -> Checks:
     yield from (has_size(boxes, -1, 4) for boxes in (priors, targets))
@@ -47,7 +42,7 @@ def box_coder(g: Builder, priors: Var, variances: Var | None, targets: Var, *, a
 
 @checks("yolo_box")
 def yolo_box(g: Builder, x: Var, image_size: Var) -> Checks:
-    yield same_sizes(image_size, x, axes=[0])
+    yield same_sizes(x, image_size, axes=[0])._replace(on=[x, image_size])
     yield has_size(image_size, 1, 2)
 
 
@@ -89,7 +84,7 @@ def distribute_fpn_proposals(g: Builder, rois: Var, counts: Var | None) -> Check
 @checks("collect_fpn_proposals")
 def collect_fpn_proposals(g: Builder, rois: list[Var], scores: list[Var], counts: list[Var] | None) -> Checks:
     for level, level_scores, level_counts in zip(rois, scores, counts or []):
-        yield not_empty(level)
+        yield not_empty(level)._replace(on=[level, level_scores])
         yield has_size(level, 1, 4)
         yield has_size(level_scores, 0, level.size(0))
         yield has_size(level_scores, -1, 1 if level_scores.rank > 1 else level.size(0))
@@ -106,6 +101,12 @@ def regions(g: Builder, x: Var, boxes: Var, counts: Var | None) -> Checks:
         is_off = differ(g, product(sizes_of(counts)), x.size(0))
         yield Check((boxes.size(0) > 0) & is_off, counts, "there is not one count of boxes for each image")
         yield from _counted(counts, boxes, covers_all=True)
+
+
+@checks("psroi_pool")
+def psroi_pool(g: Builder, x: Var, boxes: Var, counts: Var | None) -> Checks:
+    """It counts its boxes even when there are none."""
+    yield from _counted(counts, boxes)
 
 
 @checks("grid_sample")

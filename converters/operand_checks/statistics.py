@@ -29,7 +29,7 @@ def cross_entropy(g: Builder, x: Var, label: Var, *, soft_label: bool, ignore_in
     if soft_label:
         yield same_sizes(x, label)
         return
-    yield _labels(label, x.size(axis), ignore_index)
+    yield _labels(label, x.size(axis), ignore_index)._replace(on=[x, label])
     wanted = [1 if at == axis % x.rank else size for at, size in enumerate(sizes_of(x))]
     if label.rank < x.rank:
         del wanted[axis]

@@ -17,12 +17,15 @@ CASES = [
         "how far NaN spreads depends on which terms with a weight of 0 a kernel skips",
     ),
     Undefined(
-        "logsigmoid sigmoid_cross_entropy_with_logits polygamma sqrt swiglu matrix_power svd",
+        "logsigmoid sigmoid_cross_entropy_with_logits polygamma sqrt swiglu matrix_power svd qr",
         "inf|huge",
         "whether infinities meet, and make NaN, depends on the order of the arithmetic",
     ),
-    Undefined("tanh_shrink", "tiny", "nothing but rounding is left of the difference"),
+    Undefined("tanh_shrink qr svd", "tiny", "a difference or a square leaves nothing but rounding"),
+    Undefined("topk kthvalue", r"shape\[1\]=5$", "a repeated column makes two NaN tie in an unstable sort"),
     Undefined(
-        "lu qr svd", r"shape\[2\]=[45]$", "a repeated column makes the matrix singular, so the result is rounding"
+        "lu qr svd",
+        r"shape\[2\]=(\S+=)?[45]$",
+        "a repeated column makes the matrix singular, so the result is rounding",
     ),
 ]

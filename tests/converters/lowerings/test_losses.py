@@ -26,6 +26,7 @@ def pairs(x, y):
         F.binary_cross_entropy(p, q, reduction="none"),
         F.binary_cross_entropy_with_logits(x, q, reduction="none", pos_weight=y.abs()),
         _C_ops.sigmoid_cross_entropy_with_logits(x, q, None, True, 1),
+        _C_ops.sigmoid_cross_entropy_with_logits(x, q, None, True, 0),
         [F.kl_div(x, y, reduction, log) for reduction in (*REDUCTIONS, "batchmean") for log in (False, True)],
         F.smooth_l1_loss(x, y, "none", 0.7),
         F.label_smooth(q, epsilon=0.2),

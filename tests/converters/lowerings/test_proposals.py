@@ -51,11 +51,10 @@ CASES = [
         counts(12, 8),
         more=[(ON_THE_BOUNDS, counts(8)), (boxes(1), counts(1))],
     ),
-    case("tied_proposals", proposals, *TIED),
     case("collect", collect, *LEVELS),
 ]
 
 
-@pytest.mark.parametrize("row", CASES)
+@pytest.mark.parametrize("row", [*CASES, case("tied_proposals", proposals, *TIED)])
 def test_matches_paddle(row):
     check(row)

@@ -52,7 +52,7 @@ def histograms(x):
 SEQUENCE = np.sort(floats(2, 9).round())
 CASES = [
     case("argmax_ties", best, X.round(), dynamic="all", more=SIZES),
-    case("argmax_skips_nan", best, GAPS, more=[*BLANK_ROW, (GAPS * np.inf,), (GAPS * -np.inf,)]),
+    case("argmax_skips_nan", best, GAPS, more=[*BLANK_ROW, (GAPS + np.inf,), (GAPS - np.inf,)]),
     case("large_int64", lambda x: (best(x), sorts(x), ranks(x)), LARGE),
     case("zero_d", lambda x: (best(x), sorts(x), paddle.topk(x, 1), paddle.kthvalue(x, 1)), np.array(2, "float32")),
     case("sort_ties", sorts, X.round(), dynamic="all", more=[*SIZES, (X[:0],)]),

@@ -65,6 +65,7 @@ CASES = [
     case("several_axes", several_axes, X, dynamic=()),
     case("several_axes_dynamic", several_axes, X, dynamic="all", more=SIZES),
     case("resized", resized, X),
+    case("shifted_dynamic", real_outputs(lambda x: [fft.fftshift(fft.rfft(x), axes=[2])]), X, dynamic="all"),
     case("long_power_of_two", round_trip, floats(2, 2048)),
     case("long", round_trip, floats(2, 6000)),
     case("frames", frames, X, dynamic="all", more=SIZES[1:2]),
