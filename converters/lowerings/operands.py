@@ -95,7 +95,7 @@ def broadcast_sizes(g: Builder, tensors: Sequence[Var]) -> Var:
 
 
 def broadcast_to(x: Var, sizes: Var) -> Var:
-    """As for the value in an assignment: it may have surplus leading axes of size 1, but no size beyond `sizes`."""
+    """As for the value in an assignment: it may have surplus leading axes of size 1, and `sizes` never stretch."""
     rank = sizes.shape[0]
     assert rank is not None
     x = x.squeeze(*range(x.rank - rank))
@@ -103,7 +103,8 @@ def broadcast_to(x: Var, sizes: Var) -> Var:
         return x
     if set(x.shape) <= {1}:
         return x.expand(sizes)
-    faults, reason = (x.sizes() > 1) & (x.sizes() > sizes[rank - x.rank :]), "the value is larger than its place"
+    faults = ~x.g.Equal(x.sizes(), 1) & ~x.g.Equal(x.sizes(), sizes[rank - x.rank :])
+    reason = "the value does not fit its place"
     if x.const is None:
         return failing_if(x.g, faults, x, reason).expand(sizes)
     return x.expand(failing_if(x.g, faults, sizes, reason))

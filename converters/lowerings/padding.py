@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.lowerings.operands import entries
 from converters.lowerings.registry import lowering
 from converters.lowerings.windows import is_channels_last
 
@@ -19,7 +20,7 @@ def pad(g: Builder, x: Var, value: Var, *, paddings: list[int]) -> Var:
 @lowering("pad3d")
 def pad3d(g: Builder, x: Var, paddings: Var | list[Var], *, mode: str, pad_value: float, data_format: str) -> Var:
     """`paddings` holds (before, after) for the width, then the height, then the depth."""
-    amounts = g.ints(paddings)
+    amounts = g.ints(entries(g, paddings, 6))
     axes = (3, 2, 1) if is_channels_last(data_format) else (4, 3, 2)
     pairs = {axis: (amounts[2 * at], amounts[2 * at + 1]) for at, axis in enumerate(axes)}
     pads = g.ints([pairs[axis][side] if axis in pairs else 0 for side in (0, 1) for axis in range(5)])

@@ -85,7 +85,13 @@ def max_pool_with_index(g: Builder, x: Var, *, kernel_size: list[int], global_po
         indices = flat % g.Max(product(spatial_sizes(x)), 1)
     else:
         indices = _positions_of_maxima(g, x, plan.axes)
-    return _pooled(g, x, "max", kernel, op.attrs), indices
+    return _found(g, _pooled(g, x, "max", kernel, op.attrs), indices)
+
+
+def _found(g: Builder, maxima: Var, indices: Var) -> tuple[Var, Var]:
+    """In a window with nothing above the lowest float32, Paddle finds no element."""
+    is_found = maxima > _LOWEST
+    return g.Where(is_found, maxima, _LOWEST), g.Where(is_found, indices, -1)
 
 
 @lowering("fractional_max_pool2d", "fractional_max_pool3d")
@@ -96,7 +102,7 @@ def fractional_max_pool(
         raise Decline("it draws its windows at random; export it with random_u set")
     per_axis = zip(spatial_sizes(x), output_size, kernel_size or [0] * len(output_size))
     axes = tuple(_fractional_windows(g, size, count, kernel, random_u) for size, count, kernel in per_axis)
-    return _reduced(g, x, "max", axes), _positions_of_maxima(g, x, axes)
+    return _found(g, _reduced(g, x, "max", axes), _positions_of_maxima(g, x, axes))
 
 
 @lowering("unpool", "unpool3d")

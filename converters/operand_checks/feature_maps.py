@@ -7,7 +7,7 @@ from typing import Any
 
 from converters.builder import Builder, Var
 from converters.lowerings.interpolation import resized_axes
-from converters.lowerings.operands import Int, IntArray, product, sizes_of
+from converters.lowerings.operands import Int, IntArray, entries, product, sizes_of
 from converters.lowerings.pooling import per_spatial_axis
 from converters.lowerings.rearranging import patch_slides
 from converters.lowerings.windows import Slide, channels_first, is_channels_last, slides_over, spatial_sizes, static
@@ -98,7 +98,7 @@ def unfold(g: Builder, x: Var, *, op: Op) -> Checks:
 @checks("pad3d")
 def pad3d(g: Builder, x: Var, paddings: IntArray, *, mode: str, data_format: str) -> Checks:
     """`paddings` holds (before, after) for the last axis first."""
-    amounts, sizes = g.ints(paddings), spatial_sizes(x, data_format)[::-1]
+    amounts, sizes = g.ints(entries(g, paddings, 6)), spatial_sizes(x, data_format)[::-1]
     pairs = [(amounts[2 * at], amounts[2 * at + 1]) for at in range(3)]
     if mode != "constant":
         yield _at_least(x, sizes, [g.Max(*pair) + 1 if mode == "reflect" else 1 for pair in pairs])

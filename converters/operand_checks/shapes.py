@@ -73,10 +73,10 @@ def expand(g: Builder, x: Var, sizes: IntArray, *, op: Op) -> Checks:
 
 
 @checks("expand_as")
-def expand_as(g: Builder, x: Var, like: Var | None, *, target_shape: list[int]) -> Checks:
+def expand_as(g: Builder, x: Var, like: Var | None, *, is_legacy: bool) -> Checks:
     if like is not None:
         yield _stretches_to(x, sizes_of(like), x)
-        if -1 in target_shape:  # Paddle leaves that size in the shape of an empty result.
+        if None in like.shape and not is_legacy:  # Paddle leaves a -1 in the shape of an empty result.
             yield not_empty(like)
 
 
@@ -104,6 +104,16 @@ def matmul(g: Builder, x: Var, y: Var) -> Checks:
         yield Check(all_of(g, [stretched, any_of(g, empty_axes(x) + empty_axes(y))]), x, "an operand is empty")
 
 
+@checks("einsum")
+def einsum(g: Builder, operands: list[Var], *, equation: str) -> Checks:
+    """A letter that an operand repeats names a diagonal."""
+    for x, term in zip(operands, equation.replace(" ", "").partition("->")[0].split(",")):
+        letters = term.replace("...", "." * (x.rank + 3 - len(term)))
+        pairs = ((axis, letters.index(letter)) for axis, letter in enumerate(letters) if letter != ".")
+        faults = any_of(g, (differ(g, x.size(axis), x.size(first)) for axis, first in pairs if axis != first))
+        yield Check(faults, x, "a diagonal's axes differ in size")
+
+
 @checks("cross")
 def cross(g: Builder, x: Var, y: Var, *, axis: int) -> Checks:
     axes = range(x.rank) if axis == 9 else [axis]  # 9 stands for the first axis of size 3.
@@ -120,9 +130,9 @@ def masked_softmax(g: Builder, x: Var, mask: Var) -> Checks:
 def reshape(g: Builder, x: Var, sizes: IntArray, *, is_legacy: bool, op: Op) -> Checks:
     """For an empty tensor Paddle reads a 0 as a size, not as a copy of one. Beside -1, a legacy program raises."""
     target = g.ints(sizes)
-    if target.shape[0] is None or 0 in x.shape or not may_copy_sizes(target):
+    if 0 in x.shape or not may_copy_sizes(target):
         return
-    wanted = [g.ints(size).scalar() for size in entries(g, target)]
+    wanted = [g.ints(size).scalar() for size in entries(g, target, declared(op.results[0]).rank)]
     is_ambiguous = is_legacy and any(size.const == -1 for size in wanted)
     # A check that stayed here would keep attention from fusing, so only those that can move to an input are made.
     if "/" in op.position:  # In a loop or a branch.

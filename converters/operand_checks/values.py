@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
 from converters.builder import Builder, Var
 from converters.lowerings.operands import IntArray, result_dtype
 from converters.lowerings.ragged import any_true
+from converters.lowerings.reductions import element_count, reduced_axes
 from converters.operand_checks.conditions import (
     all_of,
     any_of,
@@ -38,6 +41,13 @@ def clip(g: Builder, x: Var, low: Var, high: Var) -> Checks:
     if low.const is None or high.const is None:
         is_ordered = low.scalar().astype(x.dtype) <= high.scalar().astype(x.dtype)
         yield Check(~is_ordered, [low, high], "its bounds are not in order")
+
+
+@checks("var", "std")
+def moments(g: Builder, x: Var, *, axis: list[int], correction: float) -> Checks:
+    if correction > 1:
+        count = element_count(x, reduced_axes(g, x, axis))
+        yield Check(count < math.ceil(correction), x, "there are fewer elements than the correction")
 
 
 @checks("logcumsumexp")
