@@ -30,13 +30,19 @@ def from_tables() -> Iterator[Subject]:
     """Named FAMILY.ROW. Each comes again as FAMILY.ROW.free, with every axis free."""
     for path in sorted(_TABLES.glob("test_*.py")):
         family = path.stem.removeprefix("test_")
-        for parameter in getattr(importlib.import_module(f"tests.converters.lowerings.{path.stem}"), "CASES", ()):
+        module = importlib.import_module(f"tests.converters.lowerings.{path.stem}")
+        draws = [_drawing(name, draw, module.X[:3]) for name, draw in getattr(module, "DRAWS", {}).items()]
+        for parameter in (*getattr(module, "CASES", ()), *draws):
             (row,) = parameter.values
             if row.declines or any(mark.name == "skipif" and mark.args[0] for mark in parameter.marks):
                 continue
             yield from_row(f"{family}.{row.name}", row)
             if row.dynamic != "all" and any(array.ndim > 1 for array in row.inputs):
                 yield from_row(f"{family}.{row.name}.free", replace(row, dynamic="all"))
+
+
+def _drawing(name: str, draw: Callable[..., Any], x: np.ndarray) -> Any:
+    return oracle.case(name, lambda x: (draw(x), x * 2), x, legacy=name == "batch_like")
 
 
 def from_row(name: str, row: oracle.Case) -> Subject:

@@ -103,10 +103,10 @@ def _sweep_model(subject: Subject, model: PaddleModel, ours: Engine, choose: Cho
     findings = []
     for name, got, want in zip(names, outcomes(ours, feeds), outcomes(paddle, feeds)):
         verdict, detail = _judge(got, want, operators)
-        if verdict == DIFFERS and (reason := why_undefined(operators, name)):
+        if verdict in (DIFFERS, ANSWERS) and (reason := why_undefined(operators, name, detail)):
             verdict, detail = UNDEFINED, reason
         elif verdict in (DIFFERS, ANSWERS):  # An earlier input may have spoilt its memory.
-            (again,) = outcomes(paddle, [cases[name]], litter=0x3C)
+            (again,) = outcomes(paddle, [cases[name]], litter=0xFF)
             verdict, detail = _judge(got, again, operators)
             if verdict == DIFFERS and want.outputs and _difference(again.outputs, want.outputs):
                 verdict, detail = UNDEFINED, "Paddle's answer depends on what its memory held before"

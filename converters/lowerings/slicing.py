@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from converters.builder import INT64_MAX, Builder, Var
+from converters.checks import failing_if
 from converters.lowerings.operands import Int, IntArray, broadcast_to, entries, sizes_of
 from converters.lowerings.registry import lowering
 
@@ -56,8 +57,9 @@ def slice_(g: Builder, x: Var, starts: IntArray, ends: IntArray, *, axes: list[i
 
 @lowering("strided_slice")
 def strided_slice(g: Builder, x: Var, *bounds: IntArray, axes: list[int], decrease_axis: Sequence[int] = ()) -> Var:
-    """Only legacy programs decrease axes here."""
-    return _take_and_drop(x, _cuts(g, x, axes, *bounds), decrease_axis)
+    """Only legacy programs decrease axes here, and Paddle then fails on an empty result."""
+    result = _take_and_drop(x, _cuts(g, x, axes, *bounds), decrease_axis)
+    return failing_if(g, result.sizes() < 1, result, "the result is empty") if decrease_axis and result.rank else result
 
 
 @lowering("crop")

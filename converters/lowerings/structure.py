@@ -12,7 +12,7 @@ from converters.checks import failing_if
 from converters.errors import Decline
 from converters.lowerings.operands import declared
 from converters.lowerings.registry import lowering
-from converters.program import ArrayType, Op, VectorType
+from converters.program import ArrayType, Op, TensorType, VectorType
 
 
 @lowering("builtin.combine")
@@ -66,13 +66,21 @@ def array_length(g: Builder, array: Var) -> Var:
 
 
 @lowering("array_read")
-def array_read(g: Builder, array: Var, index: Var) -> Var:
+def array_read(g: Builder, array: Var, index: Var, *, op: Op) -> Var:
+    """Paddle cannot copy an empty item out."""
+    item = _item(g, array, index)
+    if isinstance(kind := op.results[0].type, TensorType) and None in kind.shape:
+        return failing_if(g, g.Size(item) < 1, item.hint([None] * kind.rank), "the item is empty")
+    return item
+
+
+def _item(g: Builder, array: Var, index: Var) -> Var:
     return _of_any_shape(g.SequenceAt(array, index.scalar()))
 
 
 @lowering("slice_array_dense")
 def slice_array_dense(g: Builder, array: Var, starts: Var | list[Var]) -> Var:
-    return array_read(g, array, g.ints(starts))
+    return _item(g, array, g.ints(starts))
 
 
 @lowering("array_write")
@@ -94,7 +102,7 @@ def array_write(g: Builder, array: Var, x: Var, index: Var) -> Var:
 
 @lowering("array_pop")
 def array_pop(g: Builder, array: Var, *, index: int) -> tuple[Var, Var]:
-    return g.SequenceErase(array, index), array_read(g, array, g.const(index))
+    return g.SequenceErase(array, index), _item(g, array, g.const(index))
 
 
 @lowering("slice_array")
@@ -121,8 +129,8 @@ def array_to_tensor(g: Builder, array: Var, *, axis: int, use_stack: bool, is_le
     if is_legacy:
         return joined, sizes
     joined = joined.hint([None] * declared(op.results[0]).rank)
-    joined = failing_if(g, g.Size(joined) < 1, joined, "the items of the list are empty")
-    return failing_if(g, ~g.Equal(sizes, sizes[:1]), joined, "the items of the list differ in size"), sizes
+    faults, reason = ~g.Equal(sizes, sizes[:1]) | (g.Size(joined) < 1), "the items are empty or differ in size"
+    return failing_if(g, faults, joined, reason), failing_if(g, faults, sizes, reason)
 
 
 def _of_any_shape(x: Var) -> Var:

@@ -113,6 +113,12 @@ def per_sample(g: Builder, x: Var, *_: Var | None, data_format: str = "NCHW") ->
     yield _at_least(x, sizes, [1] * len(sizes))
 
 
+@checks("batch_norm")
+def old_batch_norm(g: Builder, x: Var, *_: Var | None, is_legacy: bool) -> Checks:
+    if is_legacy:
+        yield not_empty(x)
+
+
 @checks("lrn", "affine_channel")
 def whole_batch(g: Builder, x: Var, *_: Var) -> Checks:
     yield not_empty(x)

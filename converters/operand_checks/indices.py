@@ -115,6 +115,11 @@ def picks(g: Builder, x: Var, starts: IntArray, *_: IntArray, axes: list[int], d
             yield in_range(g.ints(start).scalar(), x.size(axis), from_end=True)._replace(on=x)
 
 
+@checks("array_read", "array_write")
+def list_position(g: Builder, *operands: Var) -> Checks:
+    yield Check(operands[-1] < 0, operands[-1], "an index is negative")
+
+
 @checks("crop")
 def crop(g: Builder, x: Var, sizes: IntArray, offsets: IntArray) -> Checks:
     lengths, starts = g.ints(sizes), g.ints(entries(g, offsets, x.rank) or [0] * x.rank)

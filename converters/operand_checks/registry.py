@@ -23,6 +23,7 @@ class Check(NamedTuple):
 Checks = Iterator[Check]
 F = TypeVar("F", bound=Callable[..., Checks])
 
+EVERY_OPERATOR = "*"
 CHECKS: dict[str, list[Callable[..., Checks]]] = collections.defaultdict(list)
 
 
@@ -46,7 +47,7 @@ def checked_operands(g: Builder, op: Op, operands: list[Any], is_legacy: bool) -
     plain = _mapped(operands, lambda x: x.real if isinstance(x, Complex) else x)
     variables = [x for x in _leaves(plain) if x.const is None]
     pending: dict[Var, list[Check]] = collections.defaultdict(list)
-    for function in CHECKS.get(op.name, ()):
+    for function in (*CHECKS[EVERY_OPERATOR], *CHECKS.get(op.name, ())):
         for check in function(g, *plain, **keywords_for(function, op, is_legacy=is_legacy)):
             if any(faults.const is not None and faults.const.any() for faults in _leaves(check.faults)):
                 raise Decline(check.reason)

@@ -19,8 +19,8 @@ from converters.operand_checks.conditions import (
     not_empty,
     same_sizes,
 )
-from converters.operand_checks.registry import Check, Checks, checks
-from converters.program import Op
+from converters.operand_checks.registry import EVERY_OPERATOR, Check, Checks, checks
+from converters.program import Op, TensorType
 
 _CANNOT_BROADCAST = "its operands do not broadcast"
 
@@ -78,6 +78,11 @@ def expand_as(g: Builder, x: Var, like: Var | None, *, is_legacy: bool) -> Check
         yield _stretches_to(x, sizes_of(like), x)
         if None in like.shape and not is_legacy:  # Paddle leaves a -1 in the shape of an empty result.
             yield not_empty(like)
+
+
+@checks("set_value_with_tensor")
+def assignment(g: Builder, x: Var, value: Var, *_: IntArray) -> Checks:
+    yield Check(all_of(g, [any_of(g, empty_axes(value)), ~any_of(g, empty_axes(x))]), value, "the value is empty")
 
 
 @checks("reduce_as")
@@ -164,12 +169,12 @@ def total(g: Builder, x: Var, *_: IntArray, dtype: Any = None) -> Checks:
         yield not_empty(x)
 
 
-@checks("fetch")
-def fetch(g: Builder, x: Var, *, is_legacy: bool, op: Op) -> Checks:
-    """Paddle leaves the result of a branch unset if it is empty, and then cannot fetch it."""
-    source = op.operands[0] and op.operands[0].producer
-    if source and source.name == "if" and not is_legacy:
-        yield not_empty(x)
+@checks(EVERY_OPERATOR)
+def branch_results(g: Builder, *operands: Any, is_legacy: bool, op: Op) -> Checks:
+    """Paddle leaves the result of a branch unset if it is empty, and what reads it fails or gets a wrong shape."""
+    for x, value in zip(operands, op.operands) if not is_legacy else ():
+        if value and value.producer and value.producer.name == "if" and isinstance(value.type, TensorType):
+            yield not_empty(x)
 
 
 @checks("full_batch_size_like")

@@ -13,11 +13,13 @@ class Undefined(NamedTuple):
     operators: str  # Names, between spaces. The model must have one of them.
     mutations: str  # A pattern, searched for in the mutation's name.
     reason: str
+    problem: str = "^output"  # Searched for in the finding. By default any other value, and no error of Paddle's.
 
 
-def why_undefined(operators: Collection[str], mutation: str) -> str:
+def why_undefined(operators: Collection[str], mutation: str, problem: str) -> str:
     for module in pkgutil.iter_modules(__path__):
         for case in importlib.import_module(f"{__name__}.{module.name}").CASES:
-            if set(case.operators.split()) & set(operators) and re.search(case.mutations, mutation):
+            has_operator = set(case.operators.split()) & set(operators)
+            if has_operator and re.search(case.mutations, mutation) and re.search(case.problem, problem):
                 return case.reason
     return ""
