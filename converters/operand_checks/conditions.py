@@ -9,8 +9,11 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from converters.builder import Builder, Var
+from converters.graph.formulas import unknowns_in
+from converters.graph.sizes import shape_of
 from converters.lowerings.operands import Int
 from converters.operand_checks.registry import Check
+from converters.program import Op
 
 
 def any_of(g: Builder, conditions: Iterable[Var]) -> Var:
@@ -31,6 +34,12 @@ def differ(g: Builder, one: Int, other: Int) -> Var:
 
 def empty_axes(x: Var, axes: Iterable[int] | None = None) -> list[Var]:
     return [x.size(axis) < 1 for axis in (range(x.rank) if axes is None else axes)]
+
+
+def movable_axes(x: Var, op: Op) -> list[int]:
+    """The axes whose least size can be checked at the graph's input, where the check hinders no rewrite."""
+    is_nested = "/" in op.position
+    return [axis for axis, size in enumerate(shape_of(x.value) or ()) if len(unknowns_in(size)) == 1 and not is_nested]
 
 
 def not_empty(x: Var, axes: Iterable[int] | None = None) -> Check:

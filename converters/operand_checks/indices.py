@@ -8,7 +8,16 @@ import numpy as np
 
 from converters.builder import Builder, Var
 from converters.lowerings.operands import IntArray, entries, known_int, product, sizes_of
-from converters.operand_checks.conditions import any_of, differ, empty_axes, in_range, not_empty, not_nan, same_sizes
+from converters.operand_checks.conditions import (
+    any_of,
+    differ,
+    empty_axes,
+    in_range,
+    movable_axes,
+    not_empty,
+    not_nan,
+    same_sizes,
+)
 from converters.operand_checks.registry import Check, Checks, checks
 from converters.program import Op
 
@@ -108,10 +117,14 @@ def unpool(g: Builder, x: Var, indices: Var, output_size: IntArray | None = None
 
 
 @checks("slice", "strided_slice")
-def picks(g: Builder, x: Var, starts: IntArray, *_: IntArray, axes: list[int], decrease_axis: Any = ()) -> Checks:
-    """A decreased axis was indexed by an integer, its start."""
+def picks(
+    g: Builder, x: Var, starts: IntArray, *_: IntArray, axes: list[int], decrease_axis: Any = (), op: Op
+) -> Checks:
+    """A decreased axis was indexed by an integer, its start. For a constant one, Squeeze mostly fails by itself."""
     for axis, start in zip(axes, entries(g, starts, len(axes))) if x.rank else ():
-        if axis % x.rank in {item % x.rank for item in decrease_axis}:
+        if axis % x.rank not in {item % x.rank for item in decrease_axis}:
+            continue
+        if isinstance(start, Var) or axis % x.rank in movable_axes(x, op):
             yield in_range(g.ints(start).scalar(), x.size(axis), from_end=True)._replace(on=x)
 
 

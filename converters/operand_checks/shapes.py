@@ -6,8 +6,6 @@ import itertools
 from typing import Any
 
 from converters.builder import Builder, Var
-from converters.graph.formulas import unknowns_in
-from converters.graph.sizes import shape_of
 from converters.lowerings.operands import IntArray, declared, entries, known_int, product, result_count, sizes_of
 from converters.lowerings.shaping import may_copy_sizes
 from converters.operand_checks.conditions import (
@@ -16,6 +14,7 @@ from converters.operand_checks.conditions import (
     cannot_stretch,
     differ,
     empty_axes,
+    movable_axes,
     not_empty,
     same_sizes,
 )
@@ -139,10 +138,8 @@ def reshape(g: Builder, x: Var, sizes: IntArray, *, is_legacy: bool, op: Op) -> 
         return
     wanted = [g.ints(size).scalar() for size in entries(g, target, declared(op.results[0]).rank)]
     is_ambiguous = is_legacy and any(size.const == -1 for size in wanted)
-    # A check that stayed here would keep attention from fusing, so only those that can move to an input are made.
-    if "/" in op.position:  # In a loop or a branch.
-        return
-    movable = [axis for axis, size in enumerate(shape_of(x.value) or ()) if len(unknowns_in(size)) == 1]
+    # A check that stayed here would keep attention from fusing.
+    movable = movable_axes(x, op)
     for axis, size in enumerate(wanted[: x.rank]):
         if size.const == 0 or (size.const is None and target.value.producer() is None):
             empties = empty_axes(x, (other for other in movable if other != axis or is_ambiguous))
