@@ -15,11 +15,11 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import models, reporting
-from converters.files import PaddleSource, find_model
 from converters.options import Feeds
+from converters.sources.files import PaddleSource, find_model
 from converters.worker.client import stop_shared_worker
 from predictor import AnalysisConfig
-from predictor.cpus import available_cores
+from predictor.settings.cores import available_cores
 from predictor.timing import process, race
 from predictor.timing.process import Contender
 
@@ -33,7 +33,7 @@ def stock_onnx(source: PaddleSource, path: Path) -> Path:
     code = (
         "import sys, paddle2onnx; open(sys.argv[3], 'wb').write(paddle2onnx.export(*sys.argv[1:3], opset_version=17))"
     )
-    subprocess.run([sys.executable, "-c", code, source.program_name, source.params_name, path], capture_output=True)
+    subprocess.run([sys.executable, "-c", code, source.name, source.params_name, path], capture_output=True)
     return path
 
 
@@ -43,7 +43,7 @@ def contenders(folder: Path, inputs: list[Feeds], scratch: Path) -> list[Contend
     onnx = str(stock_onnx(source, scratch / "stock.onnx"))
     shapes = {name: list(array.shape) for name, array in inputs[0].items()} if len(inputs) == 1 else {}
     # OpenVINO reads .pdmodel files itself, and PIR models only by way of ONNX.
-    readable = source.program_name if source.program_name.endswith(".pdmodel") else onnx
+    readable = source.name if source.name.endswith(".pdmodel") else onnx
     return [
         process.ours(AnalysisConfig(folder)),
         *process.paddle_settings(source),

@@ -16,8 +16,8 @@ import numpy as np
 import psutil
 
 from benchmarks import models, reporting
-from converters.isolation import isolated
 from converters.worker.client import stop_shared_worker
+from converters.worker.isolation import isolated
 from predictor import AnalysisConfig, ONNXRuntimePredictor, create_predictor
 from predictor.timing.runner import Handles
 

@@ -14,7 +14,7 @@ import paddle
 from paddle import nn
 
 from benchmarks.networks import convolutional, transformers
-from converters.demo_model import IMAGE, export_untrained, save
+from converters.paddle_model.demo import IMAGE, export_untrained, save
 
 _IDS = paddle.static.InputSpec([None, None], "int64", "input_ids")
 _ANY_IMAGE = paddle.static.InputSpec([None, 3, None, None], "float32", "image")

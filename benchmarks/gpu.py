@@ -15,11 +15,12 @@ import numpy as np
 
 from benchmarks import models, reporting
 from benchmarks.compare import PEERS
-from converters import conversion, packing
-from converters.files import PaddleSource, find_model
+from converters import conversion
+from converters.graph import packing
 from converters.options import ConversionOptions
+from converters.sources.files import PaddleSource, find_model
 from predictor import AnalysisConfig, create_predictor
-from predictor.gpu import driver
+from predictor.engines.gpu import driver
 from predictor.timing import process, race
 
 CASES = [

@@ -11,10 +11,10 @@ from pathlib import Path
 
 import numpy as np
 
-from converters.cache import private_folder
+from converters.cache.store import private_folder
 from converters.options import Feeds
 from predictor import AnalysisConfig, create_predictor
-from predictor.arrays import made_up_inputs
+from predictor.tensors.made_up import made_up_inputs
 
 Shape = tuple[int, ...]
 _WHEELS = {

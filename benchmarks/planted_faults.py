@@ -16,47 +16,50 @@ import sys
 import tarfile
 import tempfile
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from converters.errors import ChildDiedError
-from converters.files import PaddleSource, find_model
-from converters.isolation import isolated
-from converters.loading import open_model
 from converters.lowerings.registry import LOWERINGS
 from converters.options import ConversionOptions
-from converters.pipeline import convert_source, warm_up
-from converters.program import parse_program
+from converters.paddle_model.opening import open_model
+from converters.paddle_model.program import parse_program
 from converters.repairs import REPAIRS, repair
-from converters.verification.engines import OrtRunner, RunFailed
+from converters.sources.files import PaddleSource, find_model
+from converters.stages.converting import convert_source, warm_up
+from converters.verification.ort_runner import OrtRunner, RunFailed
+from converters.worker.isolation import isolated
+from tests.faults import without_lowering, without_repair
 from tests.oracle import difference
 
 _PLUMBING = ("builtin.", "full", "assign")
 _RUN_SECONDS = 5
 _FAULT_SECONDS = 600
 
+Fault = contextlib.AbstractContextManager[object]
 
-def faults(source: PaddleSource) -> dict[str, ConversionOptions]:
+
+def faults(source: PaddleSource) -> dict[str, Fault]:
     """Those that change something for this model."""
 
-    def outline(skip: list[str]) -> list[tuple[object, ...]]:
-        repair(program := parse_program(copy.deepcopy(document), model.is_legacy), skip)
+    def outline(skipped: str) -> list[tuple[object, ...]]:
+        with without_repair(skipped):
+            repair(program := parse_program(copy.deepcopy(document), model.is_legacy))
         return [(op.name, op.tagged_attrs, [result.type for result in op.results]) for op in program.body.walk()]
 
     with open_model(source) as model:
         document = model.document()
-        whole = outline([])
-        repairs = [step.__name__ for step in REPAIRS if outline([step.__name__]) != whole]
+        whole = outline("")
+        repairs = [step.__name__ for step in REPAIRS if outline(step.__name__) != whole]
     names = {str(name) for name, *_ in whole if name in LOWERINGS and not str(name).startswith(_PLUMBING)}
-    found = {name: ConversionOptions(lowerings={name: None}) for name in sorted(names)}
-    return found | {name: ConversionOptions(skipped_steps=frozenset([name])) for name in repairs}
+    found = {name: without_lowering(name) for name in sorted(names)}
+    return found | {name: without_repair(name) for name in repairs}
 
 
-def effect(case: Path, source: PaddleSource, options: ConversionOptions) -> str:
+def effect(case: Path, source: PaddleSource) -> str:
     """What the fault does to a model that nobody verifies."""
-    unchecked = convert_source(source, replace(options, verify=False, rewrite=False))
+    unchecked = convert_source(source, ConversionOptions(verify=False, rewrite=False))
     if not unchecked.report:
         return "refused anyway"
     runner, samples = OrtRunner(unchecked, []), np.load(case / "samples.npz")
@@ -69,10 +72,11 @@ def effect(case: Path, source: PaddleSource, options: ConversionOptions) -> str:
     return "silently wrong" if any(difference(*pair) for pair in pairs) else "still right"
 
 
-def outcome(case: Path, source: PaddleSource, options: ConversionOptions) -> str:
-    if (kind := effect(case, source, options)) in ("refused anyway", "still right"):
-        return kind
-    report = convert_source(source, options).report
+def outcome(case: Path, source: PaddleSource, fault: Fault) -> str:
+    with fault:
+        if (kind := effect(case, source)) in ("refused anyway", "still right"):
+            return kind
+        report = convert_source(source, ConversionOptions()).report
     return f"{kind}, {f'MISSED ({report.verification.status})' if report else 'caught'}"
 
 
@@ -94,9 +98,9 @@ def main() -> int:
         for case in sorted(folder.glob(sys.argv[2] if sys.argv[2:] else "*")):
             source = find_model(case)
             assert isinstance(source, PaddleSource)
-            for name, options in faults(source).items():
+            for name, fault in faults(source).items():
                 try:
-                    found = isolated(outcome, case, source, options, seconds=_FAULT_SECONDS)
+                    found = isolated(outcome, case, source, fault, seconds=_FAULT_SECONDS)
                 except ChildDiedError:  # As a worker's death refuses a model.
                     found = "refused anyway"
                 counts[f"{case.suffix[1:]}: {found}"] += 1

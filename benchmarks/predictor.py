@@ -19,10 +19,10 @@ import onnx
 import onnxruntime as ort
 
 from benchmarks import models, reporting
-from converters.files import PaddleSource, find_model
+from converters.sources.files import PaddleSource, find_model
 from converters.worker.client import stop_shared_worker
 from predictor import AnalysisConfig, ONNXRuntimePredictor, create_predictor
-from predictor.memory import resident_bytes
+from predictor.engines.memory import resident_bytes
 from predictor.timing import process, race
 from predictor.timing.runner import Handles
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from predictor.cpus import available_cores
+from predictor.settings.cores import available_cores
 
 Row = dict[str, Any]
 _COLOURS = {"paddle-ort": "#1f6feb", "OpenVINO": "#8b949e", "paddle2onnx + ORT": "#c9d1d9"}

@@ -26,7 +26,7 @@ import uvloop
 
 from benchmarks import models, reporting
 from predictor import AnalysisConfig, create_predictor
-from predictor.cpus import available_cores
+from predictor.settings.cores import available_cores
 from predictor.timing.runner import runs_per_second
 
 SECONDS, MAX_REQUESTS, CLIENTS, TURNS = 2.0, 100_000, 8, 3

@@ -23,9 +23,10 @@ from PIL import Image, ImageDraw, ImageFont
 import predictor
 from benchmarks import compare, models, peers, reporting
 from benchmarks.pages import WORDS, draw_page
-from converters import conversion, packing
-from converters.files import PaddleSource, find_model
+from converters import conversion
+from converters.graph import packing
 from converters.options import ConversionOptions, Feeds
+from converters.sources.files import PaddleSource, find_model
 from converters.worker.client import stop_shared_worker
 from predictor.timing import process, race
 from predictor.tuning.metrics import METRICS

@@ -1,87 +1,141 @@
-"""The entry point: a Paddle model in, a converted one out, from the cache or from the worker."""
+"""The entry point: takes a model through the two stages, each answered by the cache or by the worker."""
 
 from __future__ import annotations
 
-import contextlib
-import contextvars
-import dataclasses
-from collections.abc import Callable, Iterator
+import importlib.util
+from collections.abc import Callable
+from dataclasses import replace
 
-from converters import cache
+from converters.cache import store
+from converters.cache.keys import cache_key, pickled_lowerings
 from converters.converted import ConvertedModel
 from converters.errors import ChildDiedError, ModelError
-from converters.files import PaddleSource
-from converters.fingerprint import cache_key, pickled_lowerings
-from converters.options import ConversionOptions, Feeds
+from converters.options import ConversionOptions, Feeds, Target
 from converters.report import ConversionReport
+from converters.sources.files import OnnxSource, PaddleSource, Source
+from converters.worker.jobs import Job, run_job
 
-_listener: contextvars.ContextVar[Callable[[str], None] | None] = contextvars.ContextVar("listener", default=None)
-
-
-@contextlib.contextmanager
-def reporting_progress(listener: Callable[[str], None]) -> Iterator[None]:
-    """Conversions inside the block tell `listener` of each stage as it starts."""
-    token = _listener.set(listener)
-    try:
-        yield
-    finally:
-        _listener.reset(token)
+_GRAPH_PACKAGES = ("onnx", "onnx_ir")
 
 
-def convert(source: PaddleSource, options: ConversionOptions) -> ConvertedModel:
-    """Raises ModelError for damaged files. A sound model that does not convert gives a falsy report."""
-    if source.in_memory or not options.use_cache:
-        return _convert_in_worker(source, options)
-    try:
-        digest = source.digest()
-    except OSError as error:
-        raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from None
-    key = cache_key(digest, options)
-    model = cache.load(key)
-    if model is None:
-        with cache.building(key, options.time_limit):
-            model = cache.load(key) or _convert_and_store(source, options, digest)
-    return dataclasses.replace(model, source_digest=model.source_digest or digest)
+def convert(source: PaddleSource, options: ConversionOptions, target: Target | None = None) -> ConvertedModel:
+    """The graph for `target`, or else the portable one.
+
+    Raises ModelError for damaged files. A sound model that does not convert gives a falsy report.
+    """
+    entries = _Entries(source, options)
+    if target and (specialised := entries.load(target)):
+        return specialised
+    portable = entries.load(None) or entries.build(None, lambda: _convert(source, options))
+    if not target or not _is_for_specialising(portable.report, options, target):
+        return portable
+    if portable.report.verification.status == "unverified":  # Its first run replaces it.
+        return replace(_specialise(portable, replace(options, verify=False), target), source_digest=entries.digest)
+    return entries.build(target, lambda: _specialise(portable, options, target))
+
+
+def specialise_onnx(source: OnnxSource, options: ConversionOptions, target: Target) -> ConvertedModel:
+    """If the model must run as it is, the graph is empty, and the report's `rewrite_failure` may say why."""
+    if not options.rewrite:
+        return ConvertedModel(ConversionReport())
+    entries = _Entries(source, options)
+    if specialised := entries.load(target):
+        return specialised
+    if not options.interpreter and not all(map(importlib.util.find_spec, _GRAPH_PACKAGES)):
+        return ConvertedModel(ConversionReport(rewrite_failure=f"they need {' and '.join(_GRAPH_PACKAGES)}"))
+    return entries.build(target, lambda: _specialise(source, options, target))
 
 
 def settle(
-    source: PaddleSource, options: ConversionOptions, report: ConversionReport, feeds: Feeds, cache_as: str = ""
+    source: PaddleSource,
+    options: ConversionOptions,
+    target: Target | None,
+    report: ConversionReport,
+    feeds: Feeds,
+    is_cached: bool,
 ) -> ConvertedModel:
-    """Converts again what `report` calls `unverified`, on real inputs. The verdict holds only for the graph returned.
-
-    It is cached under the digest `cache_as`.
-    """
-    rewrite = options.rewrite and not report.rewrite_failure  # Passing now would not undo their failure on a probe.
-    model = _convert_in_worker(source, dataclasses.replace(options, samples=[feeds], rewrite=rewrite))
+    """Converts again what `report` calls `unverified`, on real inputs. The verdict is for the graph returned."""
+    entries = _Entries(source, options, is_cached)
+    # Passing now would not undo the rewrites' failure on a probe.
+    options = replace(options, samples=[feeds], rewrite=options.rewrite and not report.rewrite_failure)
+    portable = _convert(source, options)
     if report.rewrite_failure:
-        model.report.drop_rewrites(report.rewrite_failure)
-    if not cache_as or model.report.verification.status not in ("verified", "mismatch"):
-        return model
-    return _stored(cache_key(cache_as, options), model, "a model verified on its first run")
+        portable.report.drop_rewrites(report.rewrite_failure)
+    is_settled = portable.report.verification.status in ("verified", "mismatch")
+    if is_settled:
+        portable = entries.keep(None, portable)
+    if not target or not _is_for_specialising(portable.report, options, target):
+        return portable
+    specialised = _specialise(portable, options, target)
+    return entries.keep(target, specialised) if is_settled else specialised
 
 
-def _convert_and_store(source: PaddleSource, options: ConversionOptions, digest: str) -> ConvertedModel:
-    model = _convert_in_worker(source, options)
-    # Crashes and time limits may not recur; files that changed meanwhile are not what the digest names.
-    if model.report.failure or source.digest() != digest:
-        return model
-    return _stored(cache_key(digest, options), model, source.program_name)
+class _Entries:
+    """One model's entries in the cache: the portable graph under the target None, and a graph for each target."""
+
+    def __init__(self, source: Source, options: ConversionOptions, is_cached: bool | None = None) -> None:
+        self._source, self._options = source, options
+        if is_cached is None:
+            is_cached = options.use_cache and not source.in_memory
+        try:
+            self.digest = source.content_digest() if is_cached else ""
+        except OSError as error:
+            raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from None
+
+    def load(self, target: Target | None) -> ConvertedModel | None:
+        model = store.load(self._key(target)) if self.digest else None
+        return model and replace(model, source_digest=self.digest)
+
+    def build(self, target: Target | None, make: Callable[[], ConvertedModel]) -> ConvertedModel:
+        if not self.digest:
+            return make()
+        with store.building(self._key(target), self._options.time_limit):
+            return self.load(target) or self.keep(target, make())
+
+    def keep(self, target: Target | None, model: ConvertedModel) -> ConvertedModel:
+        model = replace(model, source_digest=self.digest)
+        if not self.digest or not model.is_repeatable:
+            return model
+        if self._source.content_digest() != self.digest:  # The files changed meanwhile.
+            return model
+        store.store(self._key(target), model, self._source.name, str(target or "portable"))
+        loaded = self.load(target)  # As loaded, its weights need no second copy.
+        # If there was no room, or another process came between, the entry is some other graph.
+        return loaded if loaded and loaded.report == model.report else model
+
+    def _key(self, target: Target | None) -> str:
+        return cache_key(self.digest, self._options, target)
 
 
-def _stored(key: str, model: ConvertedModel, source_name: str) -> ConvertedModel:
-    cache.store(key, model, source_name)
-    loaded = cache.load(key)  # As loaded, its weights need no second copy.
-    # If there was no room, or another process came between, the entry is some other graph.
-    return loaded if loaded and loaded.report == model.report else model
+def _is_for_specialising(report: ConversionReport, options: ConversionOptions, target: Target) -> bool:
+    if not report:
+        return False
+    if target.half:  # It changes the answer and the inputs' types, so it is not ours to leave out.
+        return True
+    return options.rewrite and not report.rewrite_failure and report.verification.status != "unverified"
 
 
-def _convert_in_worker(source: PaddleSource, options: ConversionOptions) -> ConvertedModel:
-    from converters.worker.client import shared_worker
-
+def _convert(source: PaddleSource, options: ConversionOptions) -> ConvertedModel:
     lowerings = pickled_lowerings(options) if options.lowerings else b""
-    job = ("converters.pipeline:convert_job", (source, dataclasses.replace(options, lowerings={}), lowerings))
     try:
-        with shared_worker(options.interpreter) as worker:
-            return worker.exchange(job, options.time_limit, options.verbose, _listener.get())
+        model = run_job(Job.CONVERT, options, source, replace(options, lowerings={}), lowerings)
     except ChildDiedError as error:
-        return ConvertedModel(ConversionReport(failure=str(error)))
+        model = ConvertedModel(ConversionReport(failure=str(error)))
+    return replace(model, is_repeatable=not model.report.failure)
+
+
+def _specialise(portable: ConvertedModel | OnnxSource, options: ConversionOptions, target: Target) -> ConvertedModel:
+    plain = portable if isinstance(portable, ConvertedModel) else ConvertedModel(ConversionReport())
+    is_repeatable = True
+    try:
+        result = run_job(Job.SPECIALISE, options, portable, replace(options, lowerings={}), target)
+    except (RuntimeError, OSError) as error:  # A crash, a time limit, or no room for the worker's folder.
+        result, is_repeatable = str(error), False
+    if isinstance(result, ConvertedModel):
+        return result
+    report = ConversionReport.from_dict(plain.report.to_dict())
+    if target.half:
+        report.verification.status, report.verification.detail = "mismatch", f"in half precision, {result}"
+        return ConvertedModel(report, is_repeatable=is_repeatable)
+    report.rewrite_failure = result
+    return replace(plain, report=report, is_repeatable=is_repeatable)

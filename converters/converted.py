@@ -27,8 +27,8 @@ def is_marked_rows_apart(metadata: Mapping[str, str]) -> bool:
     return metadata.get(ROWS_KEY) == "true"
 
 
-def can_share_weights(copied_bytes: int) -> bool:
-    """Whether sessions should read the weights where they lie, so that one more session costs little."""
+def is_read_rather_than_mapped(copied_bytes: int) -> bool:
+    """Whether a session should use the weights where they lie. Those that it rearranges are then held twice."""
     return copied_bytes <= _SMALL_BYTES
 
 
@@ -39,10 +39,11 @@ class ConvertedModel:
     weights: Buffer = b""  # The large tensors, as ONNX external data: a protobuf cannot pass 2 GB.
     copied_bytes: int = 0  # Of those, what each session rearranges into a copy of its own.
     source_digest: str = ""
+    is_repeatable: bool = True  # A crash or a time limit may not recur, so it is not cached.
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         weights = pickle.PickleBuffer(self.weights) if protocol >= 5 else bytes(self.weights)  # The first is no copy.
-        return ConvertedModel, (self.report, bytes(self.graph), weights, self.copied_bytes, self.source_digest)
+        return ConvertedModel, (self.report, bytes(self.graph), weights, self.copied_bytes)
 
 
 def aligned_buffer(size: int) -> memoryview:

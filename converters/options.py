@@ -9,9 +9,21 @@ from typing import Any, Literal
 
 import numpy as np
 
-# portable: standard ONNX for any runtime. cpu: laid out for this processor in ONNX Runtime. gpu: for CUDA.
-Target = Literal["portable", "cpu", "gpu"]
 Feeds = dict[str, np.ndarray]
+Device = Literal["cpu", "gpu"]
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a portable graph is specialised for."""
+
+    device: Device
+    half: bool = False
+    half_io: bool = False
+    float32_ops: tuple[str, ...] = ()  # Paddle operators that `half` leaves alone.
+
+    def __str__(self) -> str:
+        return f"{self.device}, float16" if self.half else self.device
 
 
 @dataclass(frozen=True)
@@ -32,16 +44,10 @@ class CustomNode:
 
 @dataclass
 class ConversionOptions:
-    target: Target = "portable"
     rewrite: bool = True
-    half: bool = False
-    half_io: bool = False
-    float32_ops: tuple[str, ...] = ()  # Paddle operators that `half` leaves alone.
     verify: bool = True
     samples: list[Feeds] = field(default_factory=list)
-    # By operator name. None hands an operator to paddle2onnx even though we have a lowering for it.
-    lowerings: Mapping[str, Callable[..., Any] | None] = field(default_factory=dict)
-    skipped_steps: frozenset[str] = frozenset()  # Names of repairs and rewrites.
+    lowerings: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # By operator name.
     ort_libraries: list[Path] = field(default_factory=list)
     paddle_libraries: list[Path] = field(default_factory=list)
     # The rest cannot change the result.

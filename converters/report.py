@@ -45,6 +45,7 @@ class ConversionReport:
     blockers: list[Blocker] = field(default_factory=list)
     failure: str = ""  # A cause that is no single operator's: a crash, a time limit.
     verification: Verification = field(default_factory=Verification)
+    converted_by: dict[str, int] = field(default_factory=dict)  # Operators, for "paddle2onnx" and for "paddle-ort".
     rewrites: dict[str, int] = field(default_factory=dict)
     rewrite_failure: str = ""  # Why the graph has no rewrites, although they were wanted.
 
@@ -60,7 +61,10 @@ class ConversionReport:
             return f"The model does not convert to ONNX: {self.failure}"
         if not self.blockers:
             verdict = "converts to ONNX" if self else "converts to ONNX that gives a different answer from Paddle"
-            return f"The model {verdict}; {self.verification}"
+            shares = " and ".join(f"{count} by {converter}" for converter, count in self.converted_by.items())
+            return f"The model {verdict}; {self.verification}" + (
+                f"\n  operators converted: {shares}" if shares else ""
+            )
         places: dict[tuple[str, str], list[str]] = {}
         for blocker in self.blockers:
             places.setdefault((blocker.operator, blocker.reason), []).append(blocker.location)

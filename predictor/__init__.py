@@ -13,9 +13,9 @@ from predictor.compat.functions import (
     get_trt_runtime_version,
     get_version,
 )
-from predictor.compat.paddle_types import XpuConfig
 from predictor.compat.startup.paddle_ort_hook import install as patch_paddle
-from predictor.config import AnalysisConfig
+from predictor.config.analysis_config import AnalysisConfig
+from predictor.config.paddle_types import XpuConfig
 from predictor.enums import DataType, PlaceType, PrecisionType
 from predictor.errors import (
     DeviceError,
@@ -30,17 +30,16 @@ from predictor.errors import (
 )
 from predictor.pool import PredictorPool
 from predictor.predictor import ONNXRuntimePredictor, create_predictor
-from predictor.specs import ModelMetadata, TensorSpec
-from predictor.tensor import Tensor
-
-__version__ = "0.1.0"
+from predictor.tensors.handles import Tensor
+from predictor.tensors.specs import ModelMetadata, TensorSpec
+from predictor.version import __version__ as __version__
 
 Config = AnalysisConfig
 Predictor = ONNXRuntimePredictor
 
 
 def __getattr__(name: str) -> object:
-    if name == "tune":  # On first use, since it needs onnx.
+    if name == "tune":  # On first use, to keep a warm start short.
         from predictor.tuning.search import tune
 
         return tune

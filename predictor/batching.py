@@ -5,9 +5,11 @@ from __future__ import annotations
 import numpy as np
 
 from converters.converted import is_marked_rows_apart
-from converters.files import OnnxSource
+from converters.errors import ChildDiedError
 from converters.options import Feeds
-from converters.tolerance import compare
+from converters.runtime.tolerance import compare
+from converters.sources.files import OnnxSource
+from converters.worker.jobs import Job, run_job
 from predictor.errors import RunError
 from predictor.predictor import ONNXRuntimePredictor
 
@@ -17,10 +19,9 @@ def is_proved(model: ONNXRuntimePredictor) -> bool:
     if not isinstance(source, OnnxSource) or (model.settings.plan and model.settings.plan.graph):
         return is_marked_rows_apart(model.get_model_metadata().custom_metadata_map)
     try:  # Not from its metadata, which may have outlived an edit of the graph.
-        from converters.graph.rows import onnx_keeps_rows_apart
-    except ImportError:  # A slim deployment.
+        return run_job(Job.PROVE_ROWS_APART, model.settings.conversion_options(), source.model)
+    except (ChildDiedError, OSError):  # A slim deployment.
         return False
-    return onnx_keeps_rows_apart(source.model)
 
 
 def probes_agree(model: ONNXRuntimePredictor, sample: Feeds) -> bool:

@@ -12,10 +12,9 @@ import numpy as np
 from converters import conversion
 from converters.converted import ConvertedModel
 from converters.errors import ConversionError
-from converters.files import OnnxSource, PaddleSource
-from converters.fingerprint import processor
-from converters.options import Target
-from predictor.config import AnalysisConfig
+from converters.options import ConversionOptions, Target
+from converters.sources.files import OnnxSource, PaddleSource
+from predictor.config.analysis_config import AnalysisConfig
 from predictor.predictor import ONNXRuntimePredictor
 from predictor.settings import Settings
 
@@ -25,15 +24,15 @@ class Shipment:
     """A converted model and its settings, which need no files where they arrive."""
 
     settings: Settings
-    for_driver: ConvertedModel | None = None  # Laid out for processors like the driver's.
-    driver: str = ""
+    specialised: ConvertedModel | None = None
+    target: Target | None = None  # A worker with another one runs the graph in the settings.
 
     def config(self, threads: int = 0) -> AnalysisConfig:
         config = AnalysisConfig()
         config.settings = self.settings.copy()
         config.settings.threads = self.settings.threads or threads
-        if self.for_driver and self.driver == processor():
-            config.settings.converted = self.for_driver
+        if self.specialised and self.target == config.settings.target:
+            config.settings.converted = self.specialised
         return config
 
 
@@ -41,16 +40,21 @@ def ship(config: AnalysisConfig) -> Shipment:
     """Converts and verifies here. Raises ConversionError rather than leave anything for the workers to settle."""
     settings = config.resolved_settings()
     source = settings.source
-    if settings.plan and settings.plan.graph:
+    is_tuned = bool(settings.plan and settings.plan.graph)
+    if settings.plan and is_tuned:
         ONNXRuntimePredictor(config).close()  # Checks that the plan is this model's.
         source = OnnxSource(settings.plan.graph)
     bare = replace(settings, plan=None, fallback=False)
-    if not isinstance(source, PaddleSource):
-        assert source is not None
-        return Shipment(replace(bare, source=OnnxSource(_whole_onnx(source))))
-    anywhere = _converted(source, settings, "portable" if settings.target == "cpu" else settings.target)
-    for_driver = _converted(source, settings, "cpu") if settings.target == "cpu" else None
-    return Shipment(replace(bare, source=PaddleSource(b""), converted=anywhere), for_driver, processor())
+    options, target = settings.conversion_options(), settings.target
+    if isinstance(source, PaddleSource):
+        anywhere = _converted(source, options, target if settings.gpu.enabled else None)
+        specialised = _converted(source, options, target) if target and not settings.gpu.enabled else None
+        return Shipment(replace(bare, source=PaddleSource(b""), converted=anywhere), specialised, target)
+    assert source is not None
+    specialised = conversion.specialise_onnx(source, options, target) if target and not is_tuned else None
+    # Without rewrites, since a worker that cannot use ours must not make its own.
+    bare = replace(bare, source=OnnxSource(_whole_onnx(source)), conversion=replace(options, rewrite=False))
+    return Shipment(bare, _detached(specialised) if specialised and specialised.graph else None, target)
 
 
 class BatchPredictor:
@@ -139,11 +143,15 @@ def _assigned_cores() -> int:
     return max(1, int(ray.get_runtime_context().get_assigned_resources().get("CPU", 1)))
 
 
-def _converted(source: PaddleSource, settings: Settings, target: Target) -> ConvertedModel:
-    model = conversion.convert(source, settings.conversion_options(target))
+def _converted(source: PaddleSource, options: ConversionOptions, target: Target | None) -> ConvertedModel:
+    model = conversion.convert(source, options, target)
     if not model.report or model.report.verification.status == "unverified":
         cure = "\nGive real inputs with set_verification_samples." if model.report else ""
         raise ConversionError(f"{model.report}{cure}", model.report)
+    return _detached(model)
+
+
+def _detached(model: ConvertedModel) -> ConvertedModel:
     return replace(model, graph=bytes(model.graph), weights=bytes(model.weights))
 
 

@@ -48,7 +48,7 @@ class RewriteWarning(UserWarning):
 def warn(message: str, category: type[Warning]) -> None:
     """Points at the user's own line."""
     level, frame = 2, sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__package__") == __package__:
+    while frame.f_back and f"{frame.f_globals.get('__name__')}.".startswith(f"{__package__}."):
         level, frame = level + 1, frame.f_back
     warnings.warn(message, category, stacklevel=level)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from predictor.config import AnalysisConfig
+from predictor.config.analysis_config import AnalysisConfig
 from predictor.predictor import ONNXRuntimePredictor
 
 

@@ -9,17 +9,17 @@ from typing import Any, Self, overload
 import numpy as np
 
 from converters.report import ConversionReport
-from predictor import specs, values
-from predictor.binding import DeviceArray, on_host
 from predictor.cancellation import Cancellation
-from predictor.config import AnalysisConfig
-from predictor.engine import Engine
+from predictor.config.analysis_config import AnalysisConfig
+from predictor.engines.choice import load_engine
+from predictor.engines.engine import Engine
 from predictor.errors import InputError
-from predictor.loading import load_engine
 from predictor.settings import Settings
-from predictor.specs import ModelMetadata, TensorSpec
-from predictor.state import State
-from predictor.tensor import InputTensor, OutputTensor, Tensor
+from predictor.tensors import specs, values
+from predictor.tensors.binding import DeviceArray, on_host
+from predictor.tensors.handles import InputTensor, OutputTensor, Tensor
+from predictor.tensors.specs import ModelMetadata, TensorSpec
+from predictor.tensors.state import State
 
 Inputs = Mapping[str, Any] | Sequence[Any]
 
@@ -171,9 +171,9 @@ class ONNXRuntimePredictor:
 
     def clone(self) -> ONNXRuntimePredictor:
         """A predictor with tensors of its own, on the same session. It may outlive this one."""
-        twin = object.__new__(type(self))
-        twin._attach(self.engine, self.settings)
-        return twin
+        clone = object.__new__(type(self))
+        clone._attach(self.engine, self.settings)
+        return clone
 
     def try_shrink_memory(self, budget_mb: float | None = None) -> int:
         """Returns working memory to the operating system if there is more than the budget; says how many bytes."""

@@ -11,16 +11,18 @@ import onnx_ir as ir
 import paddle
 import pytest
 
-from converters import graphs, runtime
-from converters.assembly import Assembler, Blocked
+from converters import runtime
+from converters.assembly.assembler import Assembler, Blocked
 from converters.errors import ChildDiedError
-from converters.files import find_model
-from converters.isolation import isolated
-from converters.loading import open_model
+from converters.graph import graphs
+from converters.graph.checks import settle_checks
 from converters.lowerings.releases import paddle_before
-from converters.native import run_fresh
-from converters.program import parse_program
+from converters.paddle_model.native import run_fresh
+from converters.paddle_model.opening import open_model
+from converters.paddle_model.program import parse_program
 from converters.repairs import repair
+from converters.sources.files import find_model
+from converters.worker.isolation import isolated
 
 
 def floats(*shape, low=-2.0, high=2.0, dtype="float32", seed=0):
@@ -135,11 +137,14 @@ def plain_graph(folder, overrides=None):
     with open_model(find_model(folder)) as model:
         program = parse_program(model.document(), model.is_legacy)
         repair(program)
-        return Assembler(program, model.weights, overrides or {}).build()
+        graph = Assembler(program, model.weights, overrides or {}).build()
+    graphs.prune(graph)
+    settle_checks(graph)
+    return graph
 
 
 def session_for(graph):
-    proto = ir.to_proto(graphs.finish(graph))
+    proto = ir.to_proto(graphs.as_model(graph))
     onnx.checker.check_model(proto)
     return runtime.open_session(proto.SerializeToString(), b"", runtime.quiet_options())
 

@@ -22,18 +22,22 @@ def output_of(*args, **options):
     return done.stdout
 
 
-@pytest.mark.parametrize(
-    "page", [page for page in PAGES if "```python" in page.read_text() and page.name not in NOT_RUN], ids=str
-)
-def test_the_code_on_a_page_runs(page, tmp_path):
+def run_examples(page, folder):
     import paddle
 
     def network(x):
         return paddle.nn.functional.conv2d(x, weight(floats(8, 3, 3, 3))).mean(axis=[2, 3])
 
-    export(tmp_path / "model_dir", network, floats(1, 3, 224, 224))
-    (tmp_path / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)))
-    output_of("-W", "error::UserWarning:__main__", "page.py", cwd=tmp_path)
+    export(folder / "model_dir", network, floats(1, 3, 224, 224))
+    (folder / "page.py").write_text("\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL)))
+    output_of("-W", "error::UserWarning:__main__", "page.py", cwd=folder)
+
+
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if "```python" in page.read_text() and page.name not in NOT_RUN], ids=str
+)
+def test_the_code_on_a_page_runs(page, tmp_path):
+    run_examples(page.read_text(), tmp_path)
 
 
 def test_links_lead_somewhere():

@@ -19,11 +19,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from benchmarks.endurance import export_stack
-from converters import conversion, packing
-from converters.files import PaddleSource, find_model
-from converters.isolation import isolated
-from converters.loading import open_model
+from converters import conversion
+from converters.graph import packing
 from converters.options import ConversionOptions
+from converters.paddle_model.opening import open_model
+from converters.sources.files import PaddleSource, find_model
+from converters.worker.isolation import isolated
 from predictor import ModelError
 from tests.models import ROOT, dense_answer, environment, load, python, script
 from tests.oracle import floats
@@ -61,7 +62,7 @@ def test_a_full_disk_costs_only_the_cache(dense, cache_folder, monkeypatch):
     def no_space(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
-    monkeypatch.setattr("converters.cache.zlib.crc32", no_space)  # Midway through writing an entry.
+    monkeypatch.setattr("converters.cache.store.zlib.crc32", no_space)  # Midway through writing an entry.
     np.testing.assert_allclose(load(dense).run([X])[0], dense_answer(X), atol=1e-5)
     assert not list((cache_folder / "models").iterdir())
 
@@ -106,7 +107,7 @@ def test_damaged_files_open_or_are_refused_within_their_own_size(dense, legacy_d
 
 def test_work_grows_in_proportion_to_the_operators(tmp_path):
     """Counted in calls, since tests are never timed."""
-    from converters.pipeline import convert_source
+    from converters.stages.converting import convert_source
 
     def calls(layers):
         isolated(export_stack, tmp_path / str(layers), layers, 4)

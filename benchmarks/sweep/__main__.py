@@ -17,8 +17,8 @@ from pathlib import Path
 import predictor  # noqa: F401  (before ONNX Runtime, as it turns the telemetry off)
 from benchmarks.sweep.subjects import from_corpus, from_tables
 from benchmarks.sweep.verdicts import AGREES, FAULTS, sweep
-from converters import pipeline
-from converters.lowerings.registry import COMPLEX_LOWERINGS, LOWERINGS, STOCK
+from converters.lowerings.registry import COMPLEX_LOWERINGS, LOWERINGS, VOUCHED
+from converters.stages import converting
 
 
 def main() -> None:
@@ -28,14 +28,14 @@ def main() -> None:
     parser.add_argument("--verbose", action="store_true", help="print refusals and undefined answers too")
     args = parser.parse_args()
     counts: collections.Counter[str] = collections.Counter()
-    uncovered = {*LOWERINGS, *COMPLEX_LOWERINGS, *STOCK}
+    uncovered = {*LOWERINGS, *COMPLEX_LOWERINGS, *VOUCHED}
     with tempfile.TemporaryDirectory() as folder:
         if args.corpus and args.corpus.is_file():
             with tarfile.open(args.corpus) as archive:
                 archive.extractall(folder, filter="data")
             args.corpus = Path(folder)
         subjects = [*from_tables(), *(from_corpus(args.corpus) if args.corpus else ())]
-        pipeline.warm_up()
+        converting.warm_up()
         for subject in subjects:
             if not any(fnmatch.fnmatch(subject.name, pattern) for pattern in args.only or ["*"]):
                 continue

@@ -15,11 +15,12 @@ from typing import IO
 import numpy as np
 import psutil
 
-from converters import native, runtime
+from converters import runtime
 from converters.converted import ConvertedModel
 from converters.errors import ChildDiedError
-from converters.isolation import isolated
 from converters.options import Feeds
+from converters.paddle_model import native
+from converters.worker.isolation import isolated
 
 Engine = Callable[[Feeds], list[np.ndarray]]
 

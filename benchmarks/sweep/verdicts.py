@@ -17,15 +17,18 @@ from benchmarks.sweep.engines import Engine, Outcome, our_engine, outcomes
 from benchmarks.sweep.mutations import mutations
 from benchmarks.sweep.subjects import Subject
 from benchmarks.sweep.undefined import why_undefined
-from converters import native, runtime
-from converters.files import find_model
-from converters.isolation import isolated
-from converters.loading import PaddleModel, open_model
+from converters import runtime
 from converters.lowerings.registry import LOWERINGS
 from converters.options import ConversionOptions
-from converters.pipeline import convert_source
-from converters.program import parse_program
+from converters.paddle_model import native
+from converters.paddle_model.opening import PaddleModel, open_model
+from converters.paddle_model.program import parse_program
 from converters.repairs import repair
+from converters.sources.files import find_model
+from converters.stages.converting import convert_source
+from converters.stages.specialising import specialise
+from converters.worker.isolation import isolated
+from predictor.settings import Settings
 from tests.oracle import difference
 
 AGREES, BOTH_REFUSE, ONLY_WE_REFUSE = "agrees", "both refuse", "only we refuse"
@@ -84,9 +87,11 @@ def _sweep_whole(subject: Subject, choose: Choice) -> tuple[list[Finding], int]:
             source = find_model(subject.save(Path(folder)))
         except Exception as error:
             return [Finding(subject.name, frozenset(), "", NO_MODEL, runtime.summary(error))], 0
-        converted = convert_source(source, ConversionOptions(target="cpu", verify=False))
+        converted = convert_source(source, options := ConversionOptions(verify=False))
         if not converted.report:
             return [Finding(subject.name, frozenset(), "", NO_MODEL, str(converted.report))], 0
+        if isinstance(converted := specialise(converted, options, Settings().target), str):
+            return [Finding(subject.name, frozenset(), "", NO_MODEL, converted)], 0
         with open_model(source) as model:
             return _sweep_model(subject, model, our_engine(converted), choose)
 

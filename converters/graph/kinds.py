@@ -39,6 +39,14 @@ SEARCHES = _names("ArgMax ArgMin")
 ROW_NORMS = _names("Softmax LogSoftmax Hardmax LayerNormalization")
 RECURRENT = _names("LSTM GRU RNN")
 QUANTIZERS = _names("QuantizeLinear DequantizeLinear")
+QUANTIZED = QUANTIZERS + _names("DynamicQuantizeLinear QLinearConv QLinearMatMul ConvInteger MatMulInteger")
+# They can flatten any operand into zeros and ones.
+SATURATING = _names("Softmax Sigmoid Exp Tanh HardSigmoid Clip Relu")
+# Rounding in a float operand can change their results by any amount.
+DISCONTINUOUS = SEARCHES + _names("""
+    TopK NonMaxSuppression NonZero Unique Hardmax Floor Ceil Round Sign Mod Equal Less LessOrEqual Greater
+    GreaterOrEqual ThresholdedRelu Shrink QuantizeLinear GridSample RoiAlign MaxRoiPool Range
+""")
 
 # They keep the elements and their order.
 RESHAPING = _names("Reshape Flatten Squeeze Unsqueeze")

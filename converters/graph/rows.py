@@ -20,8 +20,7 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from converters import graphs
-from converters.graph import formulas, kinds, sizes
+from converters.graph import formulas, graphs, kinds, sizes
 from converters.graph.formulas import Size
 from converters.graph.sizes import NotKnown, Operation
 
@@ -52,7 +51,7 @@ def keeps_rows_apart(graph: ir.Graph) -> bool:
     return bool(inputs) and all(proof.has_one_row_each(value) for value in graph.outputs)
 
 
-def onnx_keeps_rows_apart(model: Path | bytes) -> bool:
+def prove_job(channel: object, model: Path | bytes) -> bool:
     proto = onnx.load_from_string(model) if isinstance(model, bytes) else onnx.load(model, load_external_data=False)
     graph = ir.from_proto(onnx.shape_inference.infer_shapes(proto, data_prop=True)).graph
     for raw in graph.all_nodes():

@@ -6,15 +6,14 @@ import math
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings.registry import lowering
 from converters.lowerings.special import erf
 from converters.lowerings.unary import clipped_logits, floating
 from converters.lowerings.windows import along
-from converters.program import Op
+from converters.paddle_model.program import Op
 
-NAN_SOURCE = "nan_source"  # Marks a value that holds NaN in an ordinary run, on finite inputs.
 _SOFTPLUS_IS_LINEAR = 20.0  # Beyond this, softplus(x) equals x in float32.
 
 
@@ -31,23 +30,8 @@ def silu(g: Builder, x: Var) -> Var:
 
 @lowering("relu")
 def relu(g: Builder, x: Var) -> Var:
-    """Paddle's turns NaN into 0. ONNX's Relu keeps it, but is the one that fuses with a convolution."""
-    if _is_double(x):
-        return g.Where(x > 0, x, 0)
-    return g.ThresholdedRelu(x, alpha=0.0) if _follows_nan_source(x) else g.Relu(x)
-
-
-def _follows_nan_source(x: Var) -> bool:
-    pending, seen = [x.value], set()
-    while pending:
-        value = pending.pop()
-        if NAN_SOURCE in value.meta:
-            return True
-        node = value.producer()
-        if node is not None and node not in seen and node.op_type not in ("Relu", "ThresholdedRelu", "Shape"):
-            seen.add(node)
-            pending += filter(None, node.inputs)
-    return False
+    """Paddle's turns NaN into 0."""
+    return g.Where(x > 0, x, 0) if _is_double(x) else g.ThresholdedRelu(x, alpha=0.0)
 
 
 @lowering("relu6")

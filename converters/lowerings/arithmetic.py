@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.operands import result_dtype
 from converters.lowerings.registry import lowering
 from converters.lowerings.unary import has_minus_sign, is_integral
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 Binary = Callable[[Builder, Var, Var], Var]
 

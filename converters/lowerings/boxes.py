@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from converters.builder import Builder, Var
-from converters.checks import failing_if
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
+from converters.graph.checks import failing_if
 from converters.lowerings.activations import sigmoid
 from converters.lowerings.registry import lowering
 

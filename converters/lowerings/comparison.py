@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.registry import lowering
 from converters.lowerings.unary import is_integral
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 _ORDERINGS = {
     "less_than": "Less", "less_equal": "LessOrEqual", "greater_than": "Greater", "greater_equal": "GreaterOrEqual",

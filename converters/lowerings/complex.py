@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from converters.builder import Builder, Complex, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Complex, Var
 from converters.lowerings.operands import broadcast_sizes, result_dtype
 from converters.lowerings.registry import LOWERINGS, keywords_for, lowering
 from converters.lowerings.unary import atan2, elementary, floating
-from converters.program import Op, TensorType, Type, Value, VectorType
+from converters.paddle_model.program import Op, TensorType, Type, Value, VectorType
 
 Number = Var | Complex
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.operands import product, sizes_of
 from converters.lowerings.registry import lowering
 from converters.lowerings.windows import (
@@ -20,7 +20,7 @@ from converters.lowerings.windows import (
     spatial_sizes,
     zero_padded,
 )
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 
 @lowering("conv2d", "conv3d", "depthwise_conv2d", "depthwise_conv2d_bias", "depthwise_conv3d_bias")

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings.operands import IntArray, result_dtype
 from converters.lowerings.registry import lowering
-from converters.program import Op, TensorType
+from converters.paddle_model.program import Op, TensorType
 
 
 def _filled(g: Builder, sizes: Any, value: Any, dtype: np.dtype) -> Var:

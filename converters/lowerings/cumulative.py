@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.operands import flattened
 from converters.lowerings.registry import lowering
 from converters.lowerings.unary import floating, is_integral, log1p

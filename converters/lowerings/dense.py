@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from converters.builder import Builder, Var
-from converters.checks import failing_if
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
+from converters.graph.checks import failing_if
 from converters.lowerings.operands import product, sizes_of
 from converters.lowerings.registry import lowering
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings.registry import lowering
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 
 @lowering("tril", "triu")

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings.products import transposed
 from converters.lowerings.reductions import total
 from converters.lowerings.registry import lowering

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.operands import declared, flattened, known_int
 from converters.lowerings.registry import lowering
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 
 def as_index(index: Var) -> Var:

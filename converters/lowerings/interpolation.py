@@ -15,8 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings.registry import lowering
 from converters.lowerings.releases import paddle_before
 from converters.lowerings.unary import floating

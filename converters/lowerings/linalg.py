@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
-from converters.checks import failing_if
+from converters.graph.builder import Builder, Var
+from converters.graph.checks import failing_if
 from converters.lowerings.diagonals import diagonal
 from converters.lowerings.operands import broadcast_sizes
 from converters.lowerings.products import transposed

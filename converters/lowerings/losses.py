@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.activations import log_softmax, softplus
 from converters.lowerings.registry import lowering
 from converters.lowerings.unary import log

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings import ragged
 from converters.lowerings.overlaps import Rectangles, rectangle_overlap, rectangles
 from converters.lowerings.registry import lowering

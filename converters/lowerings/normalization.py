@@ -6,8 +6,8 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings.registry import lowering
 from converters.lowerings.windows import along, channels_first, in_layout, is_channels_last
 

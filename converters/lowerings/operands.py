@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from converters.builder import Builder, Var
-from converters.checks import failing_if
 from converters.errors import Decline
-from converters.program import Op, TensorType, Value, VectorType
+from converters.graph.builder import Builder, Var
+from converters.graph.checks import failing_if
+from converters.paddle_model.program import Op, TensorType, Value, VectorType
 
 IntArray = Var | list[Var]
 Int = int | Var  # A Var is a 0-D int64 that is known only at run time.

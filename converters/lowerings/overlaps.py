@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 
 
 class Rectangles(NamedTuple):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.operands import entries
 from converters.lowerings.registry import lowering
 from converters.lowerings.windows import is_channels_last

@@ -13,8 +13,8 @@ from typing import Any
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings.operands import product
 from converters.lowerings.registry import lowering
 from converters.lowerings.windows import (
@@ -28,7 +28,7 @@ from converters.lowerings.windows import (
     spatial_sizes,
     static,
 )
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 _LOWEST = float(np.finfo(np.float32).min)  # Where Paddle's maximum of a window starts, in float64 too.
 

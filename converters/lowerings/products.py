@@ -8,8 +8,8 @@ import string
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings.diagonals import diagonal
 from converters.lowerings.reductions import element_count, total
 from converters.lowerings.registry import lowering

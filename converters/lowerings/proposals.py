@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings import ragged
 from converters.lowerings.boxes import centres_and_sizes, decoded
 from converters.lowerings.overlaps import rectangles

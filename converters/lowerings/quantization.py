@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings.registry import lowering
 from converters.lowerings.windows import along
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 _FLOAT8_LIMITS = (448, 57344)
 _TRAINING = "it was exported in training mode, where every run updates its scale"

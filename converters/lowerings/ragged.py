@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 
 
 def required_counts(counts: Var | None) -> Var:

@@ -6,14 +6,14 @@ import math
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings.operands import IntArray, result_dtype
 from converters.lowerings.registry import lowering
 from converters.lowerings.searching import searchsorted, topk
 from converters.lowerings.special import erfinv
 from converters.lowerings.unary import floating
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 
 def _draw(g: Builder, op_type: str, sizes: IntArray | list[int], dtype: np.dtype | type, seed: int = 0) -> Var:

@@ -12,8 +12,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings.cumulative import after_identity, scan
 from converters.lowerings.operands import product
 from converters.lowerings.registry import lowering

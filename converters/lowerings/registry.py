@@ -7,14 +7,15 @@ import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from converters.program import Op, TensorType
+from converters.paddle_model.program import Op
 
 Lowering = Callable[..., Any]
+Predicate = Callable[[Op], bool]
 F = TypeVar("F", bound=Lowering)
 
 LOWERINGS: dict[str, Lowering] = {}
 COMPLEX_LOWERINGS: dict[str, Lowering] = {}
-STOCK: dict[str, bool] = {}  # Whether only its float32 uses are left to paddle2onnx.
+VOUCHED: dict[str, Predicate] = {}
 
 
 def lowering(*names: str, complex: bool = False) -> Callable[[F], F]:
@@ -37,14 +38,18 @@ def lowering(*names: str, complex: bool = False) -> Callable[[F], F]:
     return register
 
 
-def leave_to_paddle2onnx(*names: str, only_float32: bool = False) -> None:
-    STOCK.update(dict.fromkeys(names, only_float32))
+def vouch(*names: str) -> Callable[[Predicate], Predicate]:
+    """Leaves to paddle2onnx the uses that the predicate accepts. Its docstring says which, in the manual."""
+
+    def register(predicate: Predicate) -> Predicate:
+        VOUCHED.update(dict.fromkeys(names, predicate))
+        return predicate
+
+    return register
 
 
 def is_left_to_paddle2onnx(op: Op) -> bool:
-    if STOCK.get(op.name):
-        return all(x and isinstance(x.type, TensorType) and x.type.dtype == "float32" for x in op.operands)
-    return op.name in STOCK
+    return op.name in VOUCHED and VOUCHED[op.name](op)
 
 
 def keywords_for(function: Lowering, op: Op, **extras: Any) -> dict[str, Any]:

@@ -4,10 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
-from converters.checks import failing_if
+from converters.graph.builder import Builder, Var
+from converters.graph.checks import failing_if
 from converters.lowerings import ragged
-from converters.lowerings.activations import NAN_SOURCE
 from converters.lowerings.quantization import round_half_away
 from converters.lowerings.registry import lowering
 
@@ -67,8 +66,6 @@ def roi_align(
 
     is_accurate = g.const(True) if x.dtype == np.float64 else (x.size(2) <= _SMALL_MAP) & (x.size(3) <= _SMALL_MAP)
     (pooled,) = g.cond(is_accurate, by_kernel, box_by_box)
-    if aligned and sampling_ratio <= 0:
-        pooled.value.meta[NAN_SOURCE] = True
     return pooled
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings.registry import lowering
 from converters.lowerings.releases import paddle_before
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings.arithmetic import floor_divide
 from converters.lowerings.indexing import as_index
 from converters.lowerings.operands import broadcast_sizes, broadcast_to, product, sizes_of

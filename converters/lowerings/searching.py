@@ -11,7 +11,7 @@ import math
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.cumulative import cummax
 from converters.lowerings.operands import flattened
 from converters.lowerings.reductions import Axis, as_rows, reduced_axes, total

@@ -6,8 +6,8 @@ import math
 
 import numpy as np
 
-from converters.builder import Builder, Var
-from converters.checks import failing_if
+from converters.graph.builder import Builder, Var
+from converters.graph.checks import failing_if
 from converters.lowerings.operands import (
     Int,
     IntArray,
@@ -23,7 +23,7 @@ from converters.lowerings.operands import (
     sizes_of,
 )
 from converters.lowerings.registry import lowering
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 
 @lowering("shape", "shape64")

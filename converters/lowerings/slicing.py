@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from converters.builder import INT64_MAX, Builder, Var
-from converters.checks import failing_if
+from converters.graph.builder import INT64_MAX, Builder, Var
+from converters.graph.checks import failing_if
 from converters.lowerings.operands import Int, IntArray, broadcast_to, entries, sizes_of
 from converters.lowerings.registry import lowering
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Polynomial
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.registry import lowering
 
 _ERF_LIMIT = 6  # Beyond this, erf rounds to 1 in float64.

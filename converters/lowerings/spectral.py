@@ -6,7 +6,7 @@ import functools
 
 import numpy as np
 
-from converters.builder import Builder, Complex, Var
+from converters.graph.builder import Builder, Complex, Var
 from converters.lowerings.registry import lowering
 
 # Up to this length, a product with the transform's matrix beats ONNX Runtime's DFT kernel.

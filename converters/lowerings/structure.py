@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from converters import nodes
-from converters.builder import Builder, Var
-from converters.checks import failing_if
 from converters.errors import Decline
+from converters.graph import nodes
+from converters.graph.builder import Builder, Var
+from converters.graph.checks import failing_if
 from converters.lowerings.operands import declared
 from converters.lowerings.registry import lowering
-from converters.program import ArrayType, Op, TensorType, VectorType
+from converters.paddle_model.program import ArrayType, Op, TensorType, VectorType
 
 
 @lowering("builtin.combine")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters.builder import Builder, Var
 from converters.errors import Decline
+from converters.graph.builder import Builder, Var
 from converters.lowerings.overlaps import (
     Rectangles,
     are_apart,

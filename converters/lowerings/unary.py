@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.registry import lowering
 
 Function = Callable[[Builder, Var], Var]

@@ -8,12 +8,12 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.graph.formulas import unknowns_in
 from converters.graph.sizes import shape_of
 from converters.lowerings.operands import Int
 from converters.operand_checks.registry import Check
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 
 def any_of(g: Builder, conditions: Iterable[Var]) -> Var:

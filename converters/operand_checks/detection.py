@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.operands import product, sizes_of
 from converters.operand_checks.conditions import any_of, differ, finite, has_size, not_empty, same_sizes
 from converters.operand_checks.registry import Check, Checks, checks

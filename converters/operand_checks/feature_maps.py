@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.interpolation import resized_axes
 from converters.lowerings.operands import Int, IntArray, entries, product, sizes_of
 from converters.lowerings.pooling import per_spatial_axis
@@ -13,7 +13,7 @@ from converters.lowerings.rearranging import patch_slides
 from converters.lowerings.windows import Slide, channels_first, is_channels_last, slides_over, spatial_sizes, static
 from converters.operand_checks.conditions import any_of, differ, not_empty
 from converters.operand_checks.registry import Check, Checks, checks
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 
 def _at_least(x: Var, sizes: Sequence[Var], least: Sequence[Int]) -> Check:

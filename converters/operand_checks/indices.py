@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.operands import IntArray, entries, known_int, product, sizes_of
 from converters.operand_checks.conditions import (
     any_of,
@@ -19,7 +19,7 @@ from converters.operand_checks.conditions import (
     same_sizes,
 )
 from converters.operand_checks.registry import Check, Checks, checks
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 
 @checks("gather", "scatter", "shard_index")

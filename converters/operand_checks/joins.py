@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from converters.builder import Builder, Var
 from converters.graph import formulas, sizes
+from converters.graph.builder import Builder, Var
 from converters.lowerings.operands import known_int
 from converters.operand_checks.conditions import not_empty, same_sizes
 from converters.operand_checks.registry import Checks, checks

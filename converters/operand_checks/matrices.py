@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.operand_checks.conditions import finite, has_size, in_range, not_empty, same_sizes
 from converters.operand_checks.registry import Check, Checks, checks
 

@@ -6,11 +6,11 @@ import collections
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-from converters.builder import Builder, Complex, Var
-from converters.checks import failing_if
 from converters.errors import Decline
+from converters.graph.builder import Builder, Complex, Var
+from converters.graph.checks import failing_if
 from converters.lowerings.registry import keywords_for
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 
 class Check(NamedTuple):

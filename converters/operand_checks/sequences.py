@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.recurrent import may_be_any_number
 from converters.operand_checks.conditions import any_of, differ, has_size, not_empty, not_nan
 from converters.operand_checks.registry import Check, Checks, checks
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 
 @checks("rnn")

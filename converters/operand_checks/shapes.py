@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.operands import IntArray, declared, entries, known_int, product, result_count, sizes_of
 from converters.lowerings.shaping import may_copy_sizes
 from converters.operand_checks.conditions import (
@@ -19,7 +19,7 @@ from converters.operand_checks.conditions import (
     same_sizes,
 )
 from converters.operand_checks.registry import EVERY_OPERATOR, Check, Checks, checks
-from converters.program import Op, TensorType
+from converters.paddle_model.program import Op, TensorType
 
 _CANNOT_BROADCAST = "its operands do not broadcast"
 

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.operands import product, sizes_of
 from converters.operand_checks.conditions import all_of, any_of, empty_axes, has_size, not_empty, not_nan, same_sizes
 from converters.operand_checks.registry import Check, Checks, checks
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 _MOST_BINS = 2**31 - 1
 

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.lowerings.operands import IntArray, result_dtype
 from converters.lowerings.ragged import any_true
 from converters.lowerings.reductions import element_count, reduced_axes
@@ -21,7 +21,7 @@ from converters.operand_checks.conditions import (
     same_sizes,
 )
 from converters.operand_checks.registry import Check, Checks, checks
-from converters.program import Op
+from converters.paddle_model.program import Op
 
 _MOST_ELEMENTS = 2**62
 

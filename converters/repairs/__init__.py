@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 
-from converters.program import Program
+from converters.paddle_model.program import Program
 from converters.repairs.attributes import narrow_float_attributes
 from converters.repairs.dataflow import drop_dead_operators, inline_py_layers, remove_mutation
 from converters.repairs.declarations import replace_placeholder_ranks, widen_int16_inputs
@@ -21,7 +21,6 @@ REPAIRS: tuple[Callable[[Program], None], ...] = (
 )
 
 
-def repair(program: Program, skip: Collection[str] = ()) -> None:
+def repair(program: Program) -> None:
     for step in REPAIRS:
-        if step.__name__ not in skip:
-            step(program)
+        step(program)

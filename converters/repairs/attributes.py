@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from converters.program import Program
+from converters.paddle_model.program import Program
 
 
 def narrow_float_attributes(program: Program) -> None:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from converters.program import Block, Op, Program, Value
+from converters.paddle_model.program import Block, Op, Program, Value
 
 # These in-place operators touch only running statistics or aliases, which inference never changes.
 _HARMLESS = ("batch_norm_", "sync_batch_norm_", "rnn_", "share_data_", "fake_", "moving_average_", "quantize_linear_")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.program import Block, Op, Program, TensorType, Value, tagged
+from converters.paddle_model.program import Block, Op, Program, TensorType, Value, tagged
 from converters.repairs.result_types import retype
 
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from converters.program import Op, Program, Shape, TensorType, Type, Value, VectorType
+from converters.paddle_model.program import Op, Program, Shape, TensorType, Type, Value, VectorType
 
 _BOOL, _INT32, _INT64, _FLOAT32, _FLOAT64 = map(np.dtype, ("bool", "int32", "int64", "float32", "float64"))
 _FLOAT_FOR_INTEGERS = ("exp", "expm1", "log", "log2", "log10", "log1p")

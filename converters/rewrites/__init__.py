@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import collections
-from collections.abc import Collection
 
 import onnx_ir as ir
 
-from converters import graphs
-from converters.options import Target
+from converters.graph import graphs
+from converters.graph.matching import Pass, Rule, apply_rules
+from converters.options import Device
 from converters.rewrites import (
     activations,
     affine,
@@ -22,40 +22,37 @@ from converters.rewrites import (
     upsampling,
 )
 from converters.rewrites.denormals import zero_denormal_weights
-from converters.rewrites.engine import Pass, Rule, apply_rules
-from converters.rewrites.sharing import share_equal_weights
 
 Stage = list[Rule] | Pass
 
 
-def stages(target: Target) -> list[Stage]:
-    """A list of rules runs until none of them applies."""
+def stages(device: Device | None) -> list[Stage]:
+    """With no device, those that suit every runtime. A list of rules runs until none of them applies."""
+    on_cpu, on_gpu = device == "cpu", device == "gpu"
     return [
         activations.RULES,  # First: folding would take their constants apart.
         one_dimensional.RULES,
         # A scale between two convolutions is free in the first, and not always in the second.
         [*affine.RULES, branches.merge_parallel_convs],
-        [affine.fold_into_next_conv, *(upsampling.RULES if target != "gpu" else [])],
-        [cuda.pointwise_conv_as_matmul] if target == "gpu" else [],
+        [affine.fold_into_next_conv, *(upsampling.RULES if on_cpu else [])],
+        [cuda.pointwise_conv_as_matmul] if on_gpu else [],
         shapes.RULES,
-        [selection.pick_token_early, *([upsampling.resize_classes_last] if target == "cpu" else [])],
+        [selection.pick_token_early],
         # These use ONNX Runtime's own operators, or hide a pattern that other runtimes look for.
-        [attention.fuse_attention, shapes.merge_transposes] if target != "portable" else [],
-        [linear.linear_as_gemm, activations.softmax_over_planes] if target == "cpu" else [],
-        [shapes.widen_scalar] if target == "cpu" else [],
+        [attention.fuse_attention, shapes.merge_transposes] if device else [],
+        [linear.linear_as_gemm, activations.softmax_over_planes, shapes.widen_scalar] if on_cpu else [],
         Pass("share_sizes", shapes.share_sizes),
         [zero_denormal_weights],  # After everything that multiplies weights, which makes new ones.
-        Pass("share_equal_weights", share_equal_weights),
     ]
 
 
-def rewrite(graph: ir.Graph, target: Target, skip: Collection[str] = ()) -> dict[str, int]:
+def rewrite(graph: ir.Graph, device: Device | None = None) -> dict[str, int]:
     """Returns how often each rewrite applied."""
     counts: collections.Counter[str] = collections.Counter()
     graphs.prune(graph)
-    for stage in stages(target):
-        if not isinstance(stage, Pass):
-            apply_rules(graph, [rule for rule in stage if rule.name not in skip], counts)
-        elif stage.name not in skip:
+    for stage in stages(device):
+        if isinstance(stage, Pass):
             counts[stage.name] += stage.run(graph)
+        else:
+            apply_rules(graph, stage, counts)
     return dict(+counts)

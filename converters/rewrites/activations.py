@@ -6,9 +6,9 @@ import math
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
+from converters.graph.matching import Node, is_float32, maker, near, rule, same
 from converters.rewrites.affine import as_affine
-from converters.rewrites.engine import Node, is_float32, maker, near, rule, same
 
 _SIXTH = 1 / 6
 _MANY_CLASSES = 64

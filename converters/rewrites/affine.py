@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.graph.kinds import AFFINE
-from converters.rewrites.engine import Node, is_float32, maker, rule, users
+from converters.graph.matching import Node, is_float32, maker, rule, users
 
 
 @dataclass(frozen=True)

@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
+from converters.graph.matching import Node, is_float32, maker, rule, size_of
 from converters.graph.sizes import Size, items_of
 from converters.rewrites.affine import as_affine
-from converters.rewrites.engine import Node, is_float32, maker, rule, size_of
 from converters.rewrites.linear import as_linear
 
 _ADJUSTING = {"Add": (0, 1), "Sub": (0,), "Where": (1, 2), "Reshape": (0,)}  # The operands that may be scores.

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.graph.kinds import AFFINE
+from converters.graph.matching import Node, maker, rule, same
 from converters.rewrites.affine import Affine, as_affine, weights_of
-from converters.rewrites.engine import Node, maker, rule, same
 
 Weights = tuple[np.ndarray, np.ndarray]
 

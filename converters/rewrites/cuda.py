@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import functools
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
+from converters.graph.matching import Node, rule
 from converters.rewrites.affine import is_padded, per_channel, weights_of
-from converters.rewrites.engine import Node, rule
 
 
 @rule("Conv")

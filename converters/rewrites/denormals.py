@@ -9,13 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from converters.builder import Builder, Var
-from converters.rewrites.engine import Node, rule
+from converters.graph.builder import Builder, Var
+from converters.graph.kinds import CONVOLUTIONS, PRODUCTS
+from converters.graph.matching import Node, rule
 
 _SMALLEST_NORMAL = np.finfo(np.float32).smallest_normal
 
 
-@rule("Conv", "ConvTranspose", "MatMul", "Gemm", "com.microsoft.Attention")
+@rule(*CONVOLUTIONS, *PRODUCTS, "com.microsoft.Attention")
 def zero_denormal_weights(g: Builder, node: Node) -> Var | None:
     cleaned = [_cleaned(node.const(index)) for index in range(len(node.inputs))]
     if all(array is None for array in cleaned):

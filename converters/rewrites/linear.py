@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
+from converters.graph.matching import Node, is_float32, maker, rule
 from converters.rewrites.affine import as_affine
-from converters.rewrites.engine import Node, is_float32, maker, rule
 
 
 def as_linear(x: Var) -> tuple[Node, np.ndarray, np.ndarray] | None:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.graph.kinds import AFFINE, ARITHMETIC, UNARY
-from converters.rewrites.engine import Node, maker, rule
+from converters.graph.matching import Node, maker, rule
 
 _HEIGHT = 2
 

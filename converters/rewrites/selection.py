@@ -6,9 +6,9 @@ import functools
 
 import onnx_ir as ir
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.graph.kinds import BROADCASTING, UNARY
-from converters.rewrites.engine import Node, maker, rule
+from converters.graph.matching import Node, maker, rule
 
 _ANY_LENGTH = 2**31 - 1  # As the end of a slice.
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from converters import graphs
-from converters.builder import Builder, Var
+from converters.graph import graphs
+from converters.graph.builder import Builder, Var
 from converters.graph.kinds import ARITHMETIC
+from converters.graph.matching import Node, is_float32, maker, rule, same, size_of
 from converters.graph.sizes import items_of
-from converters.rewrites.engine import Node, is_float32, maker, rule, same, size_of
 
 
 @rule("Reshape")

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 import numpy as np
 
-from converters.builder import Builder, Var
+from converters.graph.builder import Builder, Var
 from converters.graph.kinds import ACTIVATIONS
+from converters.graph.matching import Node, maker, rule
 from converters.rewrites.affine import is_padded, weights_of
-from converters.rewrites.engine import Node, maker, rule
-
-_MIN_CLASSES = 5
 
 
 @rule("ConvTranspose")
@@ -55,20 +53,6 @@ def spread_once(g: Builder, outer: Node) -> Var | None:
     biases = np.broadcast_to(bias.reshape(1, second, 1, second, -1), (first, second, first, second, taps.shape[2]))
     x = g.Conv(inner[0], np.ascontiguousarray(merged), biases.astype(np.float32).ravel())
     return outer.on(activation.on(x) if activation else x, blocksize=first * second)
-
-
-@rule("ArgMax")
-def resize_classes_last(g: Builder, node: Node) -> Var | None:
-    """A segmentation's scores, resized and then searched: both are faster with each pixel's classes side by side."""
-    resize = maker(node[0], "Resize")
-    if not resize or resize.out.rank != 4 or node.attrs.get("axis", 0) % 4 != 1 or resize.attrs.get("mode") != "linear":
-        return None
-    classes, scales, order = resize[0].shape[1], resize.const(2), [0, 2, 3, 1]
-    if (classes or 0) < _MIN_CLASSES or classes != resize.out.shape[1] or {"axes", "antialias"} & {*resize.attrs}:
-        return None
-    target = (None, g.Gather(resize[3], order)) if scales is None else (scales[order],)
-    best = node.on(resize.on(resize[0].transpose(*order), None, *target), axis=3, keepdims=0)
-    return best.unsqueeze(1) if node.out.rank == 4 else best
 
 
 RULES = [transposed_conv_as_pointwise, activate_before_spreading, spread_once]

@@ -10,14 +10,16 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from converters import runtime, tolerance
-from converters.assembly import tap_name
+from converters import runtime
+from converters.assembly.assembler import replacement_name
 from converters.options import Feeds
-from converters.program import Op, TensorType, Value
+from converters.paddle_model.program import Op, TensorType, Value
 from converters.report import Blocker
-from converters.tolerance import Difference
-from converters.verification.engines import Engines, OrtRunner, RunFailed
-from converters.verification.inner_values import RANDOM, proves_little
+from converters.runtime import tolerance
+from converters.runtime.tolerance import Difference, proves_little
+from converters.verification.engines import Engines
+from converters.verification.inner_values import RANDOM
+from converters.verification.ort_runner import RunFailed
 from converters.verification.unrolling import left_behind
 
 Values = tuple[Value, ...]
@@ -43,7 +45,6 @@ class Trial:
 class _Run:
     """Both engines' outputs, followed by their `inner` values."""
 
-    runner: OrtRunner
     got: list[np.ndarray]
     want: list[np.ndarray]
     inner: Values = ()
@@ -63,7 +64,7 @@ class Comparison:
         """Raises RunFailed if the outputs cannot tell, and the look inside fails."""
         if len(got) != len(want):
             return Trial(self._feeds, 1.0, f"{len(got)} outputs where Paddle gives {len(want)}")
-        outputs = _Run(self._engines.ours, got, want)
+        outputs = _Run(got, want)
         says_little = any(map(proves_little, want))
         inner = _joined(self._values.before_random(), self._values.before_losses() if says_little else ())
         trial = self._judge_values(outputs, inner, allows_sensitivity=False)
@@ -153,11 +154,9 @@ class Comparison:
     def _run_both(self, inner: Values, replaced: Values, plain: bool = False) -> _Run:
         want = self._engines.paddle.run(self._feeds, self._seconds, inner)
         want = list(map(_as_declared, want, (*self._outputs, *inner)))
-        given = {
-            tap_name(value, "forced"): x for value, x in zip(inner, want[len(self._outputs) :]) if value in replaced
-        }
+        given = {replacement_name(value): x for value, x in zip(inner, want[len(self._outputs) :]) if value in replaced}
         runner = self._engines.build(inner, replaced, plain)
-        return _Run(runner, runner.run(self._feeds | given, self._seconds), want, inner, replaced)
+        return _Run(runner.run(self._feeds | given, self._seconds), want, inner, replaced)
 
     def _differences(self, run: _Run, allows_sensitivity: bool) -> Iterator[tuple[Value, np.ndarray, Difference]]:
         """Each value that can be compared, with Paddle's array."""
@@ -180,8 +179,6 @@ class Comparison:
                 ranked = known[op.operands[0]]
                 ours, theirs = (np.take_along_axis(ranked, index, op.attrs["axis"]) for index in (ours, theirs))
             rounded_by = self._values.coarse_types_before(value)
-            if position in run.runner.half_precision_outputs:
-                rounded_by.append(tolerance.HALF_PRECISION)
             yield value, known[value], tolerance.compare(ours, theirs, rounded_by, sensitivities.get(position, 0))
 
     def _sensitivities(self, run: _Run) -> dict[int, float]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 
-from converters.program import Block, Op, Program, Value
+from converters.paddle_model.program import Block, Op, Program, Value
 
 
 class Dataflow:

@@ -6,54 +6,30 @@ import contextlib
 import functools
 import json
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 
-from converters import graphs, native, runtime
-from converters.converted import ConvertedModel
-from converters.isolation import isolated, memory_files
-from converters.loading import PaddleModel
+from converters import runtime
 from converters.options import Feeds
-from converters.packing import unpack
-from converters.program import Json, Op, Program, Value, fetch_json, op_json, parse_program, top_block, with_ops
+from converters.paddle_model import native
+from converters.paddle_model.opening import PaddleModel
+from converters.paddle_model.program import (
+    Json,
+    Op,
+    Program,
+    Value,
+    fetch_json,
+    op_json,
+    parse_program,
+    top_block,
+    with_ops,
+)
+from converters.paddle_model.weights import write_weights
 from converters.verification.inner_values import InnerValues
 from converters.verification.long_programs import FRESH_IDS, can_run_in_parts, run_in_parts
+from converters.verification.ort_runner import OrtRunner, RunFailed
 from converters.verification.unrolling import Unrolled, unroll
-from converters.weights import write_weights
-
-_LARGE_BYTES = 2**27
-
-
-class RunFailed(Exception):
-    """An engine rejected its inputs, crashed on them or did not finish."""
-
-
-class CheckFailed(RunFailed):
-    """Our graph refused its inputs on purpose."""
-
-
-class OrtRunner:
-    def __init__(self, model: ConvertedModel, libraries: Sequence[Path], half: bool = False) -> None:
-        options = runtime.quiet_options(libraries)
-        if len(model.weights) > _LARGE_BYTES:  # Packing would be one more copy, and changes only the speed.
-            options.add_session_config_entry("session.disable_prepacking", "1")
-        self._session = runtime.open_session(model.graph, model.weights, options)
-        self.half_precision_outputs = _outputs_after_float16(model) if half else set()
-
-    def run(self, feeds: Feeds, seconds: int) -> list[np.ndarray]:
-        """Complex outputs keep their last axis of 2."""
-        try:
-            return isolated(self._run, feeds, seconds=seconds)
-        except Exception as error:
-            kind = CheckFailed if runtime.CHECK_MARK in str(error) else RunFailed
-            raise kind(runtime.summary(error)) from None
-
-    def _run(self, feeds: Feeds) -> list[np.ndarray]:
-        real = {name: runtime.as_real(array) if array.dtype.kind == "c" else array for name, array in feeds.items()}
-        values = {item.name: runtime.to_ort_value(real[item.name]) for item in self._session.get_inputs()}
-        return [runtime.to_array(value) for value in self._session.run_with_ort_values(None, values)]
+from converters.worker.isolation import isolated, memory_files
 
 
 class Reference:
@@ -133,17 +109,3 @@ class Engines:
     def _unrolled(self, op: Op, block: int, trips: int) -> tuple[Unrolled, Engines]:
         found = unroll(self.paddle.document, op, block, trips)
         return found, self._convert(found.document)
-
-
-def _outputs_after_float16(model: ConvertedModel) -> set[int]:
-    """The positions of the outputs that a float16 value leads to, by way of floats."""
-    graph = unpack(model.graph, model.weights).graph
-    after: set[ir.Value | None] = set()
-    for node in graph:
-        nested = [inner for subgraph in graphs.subgraphs(node) for inner in subgraph.all_nodes()]
-        follows = any(after.intersection(reader.inputs) for reader in (node, *nested))
-        for value in node.outputs:
-            is_exact = value.dtype is not None and not value.dtype.is_floating_point()
-            if value.dtype == ir.DataType.FLOAT16 or (follows and not is_exact):
-                after.add(value)
-    return {position for position, value in enumerate(graph.outputs) if value in after}

@@ -4,10 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
 
-import numpy as np
-
-from converters.program import Op, Program, TensorType, Value, VectorType
-from converters.tolerance import COARSE_TYPES
+from converters.paddle_model.program import Op, Program, TensorType, Value, VectorType
+from converters.runtime.tolerance import COARSE_TYPES
 from converters.verification.dataflow import Dataflow, read_by, within
 
 RANDOM = frozenset({
@@ -114,16 +112,6 @@ def is_discontinuous(op: Op) -> bool:
     if op.name in _DISCONTINUOUS or op.name.startswith("fake_"):
         return any(_float_operands(op))
     return any(is_discontinuous(inner) for block in op.blocks for inner in block.ops)
-
-
-def proves_little(array: np.ndarray) -> bool:
-    """True for an output that many wrong graphs would also give: empty, flat, saturated or merely a choice."""
-    if array.dtype.kind in "biu":
-        return True
-    values = np.abs(array[np.isfinite(array)]).astype(np.float64)
-    if not values.size or (values.size > 1 and values.min() == values.max()):
-        return True
-    return bool((np.minimum(values, np.abs(1 - values)) < 1e-3).mean() > 0.99)
 
 
 def _results(ops: Iterable[Op]) -> Iterator[Value]:

@@ -7,10 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from converters import native
-from converters.isolation import memory_files
 from converters.options import Feeds
-from converters.program import (
+from converters.paddle_model import native
+from converters.paddle_model.program import (
     Json,
     Op,
     Program,
@@ -24,6 +23,7 @@ from converters.program import (
     with_ops,
 )
 from converters.verification.dataflow import read_by
+from converters.worker.isolation import memory_files
 
 PART_LENGTH = 1000  # Operators.
 FRESH_IDS = 10**8

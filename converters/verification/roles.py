@@ -3,19 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import replace
 
-from converters.program import Op, Program, TensorType, Value
+from converters.paddle_model.program import Op, Program, TensorType, Value
+from converters.samples.inputs import Input, Kind, kind_by_name
 from converters.verification.dataflow import Dataflow
-
-Kind = Literal[
-    "plain", "ids", "indices", "lengths", "counts", "boxes", "sorted", "image_size", "scale", "matrix",
-    "numbers",  # Integers that no size, index or loop depends on, so they may be of any magnitude.
-    "bounds",  # Integers that only say where slices start and end, so they may be negative.
-    "mask",  # Of attention.
-    "cache",  # Floats that are joined to others, as a decoder's past keys and values are.
-]  # fmt: skip
 
 # Paddle does not check that their indices and data agree in size, and reads past the end when they do not.
 _INDEXING = ("index_add", "index_put", "index_sample", "scatter", "scatter_nd_add", "put_along_axis", "take_along_axis")
@@ -34,8 +26,6 @@ _KINDS: dict[tuple[str, int], Kind] = {
     **dict.fromkeys([(name, 1) for name in _INDEXING], "indices"),
     **{(name, 0): "matrix" for name in ("inverse", "solve", "cholesky", "matrix_power", "triangular_solve")},
 }  # fmt: skip
-# PaddleDetection's conventions.
-_NAMES: dict[str, Kind] = {"im_shape": "image_size", "im_size": "image_size", "scale_factor": "scale"}
 _CARRIERS = ("cast", "assign", "reshape", "squeeze", "unsqueeze", "flatten", "transpose", "slice", "share_data")
 # Every operand of these is data.
 _ELEMENTWISE = (
@@ -54,14 +44,6 @@ _COMPARISONS = ("equal", "not_equal", "less_than", "less_equal", "greater_than",
 _BOUNDING = (*_COMPARISONS, "remainder", "clip", "bitwise_and", "sign", "argmax", "argmin", "shape", "shape64", "numel")
 
 
-@dataclass(frozen=True)
-class Input:
-    name: str
-    type: TensorType
-    kind: Kind = "plain"
-    limit: int | None = None  # For ids: the size of the smallest table that they index.
-
-
 def describe_inputs(program: Program) -> list[Input]:
     flow = Dataflow(program)
     return [_describe(op, flow) for op in program.inputs]
@@ -70,20 +52,21 @@ def describe_inputs(program: Program) -> list[Input]:
 def _describe(feed: Op, flow: Dataflow) -> Input:
     name, value = feed.attrs["name"], feed.results[0]
     assert isinstance(value.type, TensorType)
-    if name in _NAMES:
-        return Input(name, value.type, _NAMES[name])
+    plain = Input(name, value.type.dtype, value.type.shape, kind_by_name(name))
+    if plain.kind != "plain":
+        return plain
     uses = _final_uses(value, flow, _carries)
     reached = [(_KINDS[op.name, position], op) for op, position in uses if (op.name, position) in _KINDS]
     tables = [op.operands[1].type for role, op in reached if role == "ids" and op.operands[1]]
     sizes = [table.shape[0] for table in tables if isinstance(table, TensorType) and table.shape[0]]
     if reached:
-        return Input(name, value.type, reached[0][0], min(sizes, default=None))
+        return replace(plain, kind=reached[0][0], limit=min(sizes, default=None))
     if _is_mask(value, flow):
-        return Input(name, value.type, "mask")
+        return replace(plain, kind="mask")
     if value.type.dtype.name in ("int32", "int64"):
-        return Input(name, value.type, _kind_of_integers(value, flow))
+        return replace(plain, kind=_kind_of_integers(value, flow))
     is_cache = value.type.rank >= 3 and any(op.name == "concat" for op, _ in uses)
-    return Input(name, value.type, "cache" if is_cache else "plain")
+    return replace(plain, kind="cache" if is_cache else "plain")
 
 
 def _is_mask(value: Value, flow: Dataflow) -> bool:

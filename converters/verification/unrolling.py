@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from converters.program import ArrayType, Block, Json, Op, Value, fetch_json, op_json, top_block, with_ops
+from converters.paddle_model.program import ArrayType, Block, Json, Op, Value, fetch_json, op_json, top_block, with_ops
 from converters.verification.inner_values import is_saved_tensor
 
 _GIVEN = ("p", "1.data", "1.feed")

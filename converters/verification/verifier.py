@@ -8,12 +8,14 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from converters.options import Feeds
-from converters.program import TensorType
+from converters.paddle_model.program import TensorType
 from converters.report import Verification
-from converters.verification import probes
+from converters.samples import probes
+from converters.samples.inputs import RecordedProbes
 from converters.verification.comparison import Comparison, Trial
-from converters.verification.engines import CheckFailed, Engines, RunFailed
+from converters.verification.engines import Engines
 from converters.verification.inner_values import is_discontinuous
+from converters.verification.ort_runner import CheckFailed, RunFailed
 from converters.verification.roles import describe_inputs
 from converters.verification.windows import least_length
 
@@ -28,6 +30,7 @@ class Verifier:
     def __init__(self, engines: Engines) -> None:
         self._engines, self._program = engines, engines.program
         self._inputs = describe_inputs(self._program)
+        self.probes = RecordedProbes(self._inputs, [])
         self._has_ties_in_blocks = any(op.blocks and is_discontinuous(op) for op in self._program.body.ops)
         self._seconds = _LOOP_SECONDS if any(op.name == "while" for op in self._program.body.walk()) else _PROBE_SECONDS
 
@@ -38,6 +41,8 @@ class Verifier:
         trials = [trial for trial in found if isinstance(trial, Trial)]
         reasons = [reason for reason in found if isinstance(reason, str)]
         result = Verification(compared=list(map(str, trials)), max_error=max((t.error for t in trials), default=0.0))
+        shapes = (tuple(trial.feeds[item.name].shape for item in self._inputs) for trial in trials)
+        self.probes.shapes[:] = list(dict.fromkeys(shapes))[:2]
         origin = "your samples" if samples else "generated inputs"
         if failed := next((trial for trial in trials if trial.problem), None):
             result.status, result.detail = "mismatch", f"on {origin}, {failed.problem}"
@@ -80,7 +85,7 @@ class Verifier:
                 got = self._engines.ours.run(feeds, self._seconds)  # First, because it is much the quicker to refuse.
             except RunFailed as failure:
                 rejected.append(feeds)
-                if "SIGALRM" in str(failure):
+                if failure.is_timeout:
                     return "it did not finish"
                 continue
             outcomes.append(outcome := self._try(feeds, got))

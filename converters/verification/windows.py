@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from converters.program import Op, Program, TensorType, Value
+from converters.paddle_model.program import Op, Program, TensorType, Value
 
 _CONVOLUTIONS = ("conv2d", "conv3d", "depthwise_conv2d", "depthwise_conv2d_bias", "depthwise_conv3d_bias")
 _POOLS = ("pool2d", "pool3d", "lp_pool2d", "max_pool2d_with_index", "max_pool3d_with_index")

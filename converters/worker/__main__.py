@@ -1,10 +1,12 @@
-"""The worker: imports Paddle once, then runs each job in a fork, so that no job's memory or damage stays behind.
+"""The worker: imports what a job needs once, and runs it in a fork, so that its memory and damage do not stay.
 
 Started as a script, with the parent's process id and import path as arguments.
 """
 
 from __future__ import annotations
 
+import functools
+import gc
 import importlib.util
 import json
 import os
@@ -15,6 +17,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -33,13 +36,13 @@ def main() -> None:
     from converters.worker.channel import Channel
 
     channel = Channel(reader, writer)
-    importlib.import_module("converters.pipeline").warm_up()
     while True:
         try:
             job, args = channel.receive()
         except EOFError:
             _leave()
-        _run(channel, job, args)
+        _run(channel, _load(job.value), args)
+        del args  # It may hold a whole model.
 
 
 def _import_own_package() -> None:
@@ -50,12 +53,21 @@ def _import_own_package() -> None:
     spec.loader.exec_module(package)
 
 
-def _run(channel: Any, job: str, args: tuple[Any, ...]) -> None:
-    from converters.isolation import bind_to_parent, outcome_of
+@functools.cache
+def _load(name: str) -> Callable[..., Any]:
+    job = pkgutil.resolve_name(name)
+    if warm_up := getattr(sys.modules[job.__module__], "warm_up", None):
+        warm_up()
+    gc.freeze()  # Or a job's collection would walk, and so copy, all of Paddle's objects.
+    return job
+
+
+def _run(channel: Any, job: Callable[..., Any], args: tuple[Any, ...]) -> None:
+    from converters.worker.isolation import bind_to_parent, outcome_of
 
     def work() -> None:
-        channel.send("progress", "starting")
-        outcome = outcome_of(lambda: pkgutil.resolve_name(job)(channel, *args))
+        channel.report_progress("starting")
+        outcome = outcome_of(job, channel, *args)
         sys.stdout.flush()
         channel.send("done", outcome)
 

@@ -5,7 +5,9 @@ from __future__ import annotations
 import pickle
 import re
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, Any, NoReturn
+
+from converters.worker.isolation import outcome_of
 
 
 class Channel:
@@ -17,6 +19,16 @@ class Channel:
     def send(self, *message: Any) -> None:
         _Pickler(self._writer, protocol=5).dump(message)
         self._writer.flush()
+
+    def report_progress(self, step: str) -> None:
+        self.send("progress", step)
+
+    def serve(self, server: object, first_answer: Any = None) -> NoReturn:
+        """Answers each (method, *args) with that call on `server`, until the parent stops the worker."""
+        self.send("reply", (True, first_answer))
+        while True:
+            method, *args = self.receive()
+            self.send("reply", outcome_of(getattr(server, method), *args))
 
     def receive(self) -> tuple[Any, ...]:
         """Raises EOFError when the other side is gone."""

@@ -17,15 +17,15 @@ from pathlib import Path
 from typing import IO, Any
 
 from converters.errors import ChildDiedError
-from converters.isolation import describe_exit, memory_descriptor, unwrap
 from converters.worker.channel import Channel
+from converters.worker.isolation import describe_exit, memory_descriptor, unwrap
 
 IDLE_SECONDS = 15.0
 _SIGNAL_BASE = 128  # The worker exits with this plus the signal that killed its job.
 
 
 class Worker:
-    """A child process that has Paddle loaded. It runs one job at a time; a job may exchange further messages."""
+    """A child process that runs one job at a time; a job may exchange further messages."""
 
     def __init__(self, interpreter: str | None = None) -> None:
         self.interpreter = interpreter
@@ -64,7 +64,7 @@ class Worker:
         verbose: bool = False,
         listener: Callable[[str], None] | None = None,
     ) -> Any:
-        """Sends ("module:function", args) to start a job, or anything to a job that waits; returns the answer."""
+        """Sends (Job, args) to start a job, or anything to a job that waits; returns the answer."""
         expired = threading.Event()
 
         def expire() -> None:

@@ -8,14 +8,15 @@ from typing import Annotated, Any
 
 import typer
 
-from converters.files import PaddleSource
 from converters.options import Feeds
+from converters.sources.files import PaddleSource
 from converters.worker.client import stop_shared_worker
 from predictor import AnalysisConfig, create_predictor
-from predictor.arrays import made_up_inputs, read_inputs
 from predictor.cli.options import AsJson, Device, Model, PlanFile, Threads, config_for, parse_shapes
 from predictor.cli.output import print_json, print_table, progress, say
-from predictor.cpus import available_cores
+from predictor.settings.cores import available_cores
+from predictor.tensors.array_files import read_inputs
+from predictor.tensors.made_up import made_up_inputs
 
 _PROFILE_ROWS = 30
 

@@ -8,7 +8,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from converters import cache as store
+from converters.cache import store
 from predictor.cli.options import AsJson
 from predictor.cli.output import print_json, print_table, say
 
@@ -25,9 +25,13 @@ def cache(action: Annotated[Literal["list", "clear"], typer.Argument()] = "list"
         listed = list(map(dataclasses.asdict, entries))
         return print_json({"folder": folder, "bytes": total, "limit_bytes": limit, "entries": listed})
     if entries:
-        rows = [(e.source, e.status, _mb(e.size), time.strftime("%F %R", time.localtime(e.last_used))) for e in entries]
-        print_table(["model", "status", "size", "last used"], rows)
+        rows = [(item.source, item.target, item.status, _mb(item.size), _date(item.last_used)) for item in entries]
+        print_table(["model", "for", "status", "size", "last used"], rows)
     say(f"{len(entries)} in {folder}, using {_mb(total)} of {_mb(limit)}.")
+
+
+def _date(seconds: float) -> str:
+    return time.strftime("%F %R", time.localtime(seconds))
 
 
 def _mb(size: int) -> str:

@@ -6,24 +6,22 @@ import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from converters.tolerance import compare
+from converters.runtime.tolerance import compare
+from converters.worker.jobs import Job, run_job
 from predictor import AnalysisConfig, RunError, create_predictor
-from predictor.arrays import made_up_inputs
 from predictor.cli.bench import measure, print_measurements
 from predictor.cli.options import AsJson
 from predictor.cli.output import print_json, progress, say
+from predictor.tensors.made_up import made_up_inputs
 
 _CLONES = 4
 
 
 def demo(as_json: AsJson = False) -> None:
     """Export a model, convert it, compare it with Paddle, run it on clones and time it. Nothing is downloaded."""
-    from converters.worker.client import shared_worker
-
     with tempfile.TemporaryDirectory(prefix="paddle-ort-demo-") as folder, progress() as show:
         config = AnalysisConfig()
-        with shared_worker(config.settings.conversion_options().interpreter) as worker:
-            worker.exchange(("converters.demo_model:export_job", (Path(folder),)), listener=show)
+        run_job(Job.EXPORT_DEMO, config.settings.conversion_options(), Path(folder))
         config.set_model(folder)
         config.disable_fallback()
         with create_predictor(config) as predictor:

@@ -11,12 +11,16 @@ import typer
 
 from converters import conversion
 from converters.converted import SIGNATURE_KEY
-from converters.files import PaddleSource
-from predictor import AnalysisConfig, ConversionError, InputError, TensorSpec, create_predictor, values
-from predictor.arrays import made_up_inputs, read_inputs, save_arrays
+from converters.samples.inputs import PROBES_KEY
+from converters.sources.files import PaddleSource
+from converters.worker.jobs import Job, run_job
+from predictor import AnalysisConfig, ConversionError, InputError, TensorSpec, create_predictor
 from predictor.cli.options import AsJson, Device, Model, PlanFile, Samples, Threads, Verbose, config_for, output_path
 from predictor.cli.output import print_json, print_table, progress, say
-from predictor.loading import declared_inputs
+from predictor.engines.declared import declared_inputs
+from predictor.tensors import values
+from predictor.tensors.array_files import read_inputs, save_arrays
+from predictor.tensors.made_up import made_up_inputs
 
 
 def check(
@@ -30,8 +34,8 @@ def check(
         inputs = predictor.inputs if predictor else declared_inputs(config.resolved_settings())
         placed = _placement(config, inputs) if predictor and config.use_gpu() else {}
     outputs = predictor.outputs if predictor else []
-    metadata = dict(predictor.get_model_metadata().custom_metadata_map) if predictor else {}
-    metadata.pop(SIGNATURE_KEY, None)
+    metadata = predictor.get_model_metadata().custom_metadata_map if predictor else {}
+    metadata = {key: value for key, value in metadata.items() if key not in (SIGNATURE_KEY, PROBES_KEY)}
     if as_json:
         signature = {"inputs": _described(inputs), "outputs": _described(outputs), "metadata": metadata}
         print_json({"converts": bool(report), **signature, **placed, **report.to_dict()})
@@ -56,22 +60,21 @@ def convert(
     as_json: AsJson = False,
 ) -> None:
     """Write the model as standard ONNX."""
-    from converters.packing import save  # Only this command needs onnx.
-
     with progress() as show:
         settings = config_for(model, samples, verbose).resolved_settings()
         if not isinstance(settings.source, PaddleSource):
             raise InputError(f"{model} is an ONNX model already.")
         output = output_path(output, settings.source, samples or ())
         settings.conversion.verify, settings.conversion.rewrite = verify, rewrite
-        converted = conversion.convert(settings.source, settings.conversion_options("portable"))
+        converted = conversion.convert(settings.source, options := settings.conversion_options())
         report = converted.report
         if not report:
             raise ConversionError(str(report), report)
         if report.verification.status == "unverified":
             raise ConversionError(f"{report}\nNothing was written. Give real inputs with --samples.", report)
         show("writing")
-        paths = save(converted, output)
+        paths = run_job(Job.SAVE_ONNX, options, converted, output.absolute())
+        paths = [output.with_name(path.name) for path in paths]
     if as_json:
         print_json({"files": paths, "bytes": sum(path.stat().st_size for path in paths), **report.to_dict()})
     else:
@@ -109,7 +112,7 @@ def run(
 
 
 def _placement(config: AnalysisConfig, inputs: Sequence[TensorSpec]) -> dict[str, list[dict[str, Any]]]:
-    from predictor.gpu.placement import placement
+    from predictor.engines.gpu.placement import placement
     from predictor.timing.profile import trace
 
     samples = config.settings.conversion.samples

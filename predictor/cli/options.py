@@ -9,10 +9,10 @@ from typing import Annotated
 
 import typer
 
-from converters.files import OnnxSource, Source
+from converters.sources.files import OnnxSource, Source
 from predictor import AnalysisConfig, InputError, TensorSpec
-from predictor.arrays import read_inputs
-from predictor.loading import declared_inputs
+from predictor.engines.declared import declared_inputs
+from predictor.tensors.array_files import read_inputs
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder, program file, path prefix or ONNX file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from converters.conversion import reporting_progress
+from converters.worker.jobs import reporting_progress
 
 
 def print_json(data: Any) -> None:

@@ -14,7 +14,7 @@ import typer
 
 from predictor import AnalysisConfig, InputError
 from predictor.cli.options import Device, config_for
-from predictor.cpus import default_threads
+from predictor.settings.cores import default_threads
 
 _MODEL = re.compile(r"(?P<name>\w[\w.-]*)(?::(?P<version>[1-9]\d{0,8}))?=(?P<value>.+)")
 

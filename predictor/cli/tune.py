@@ -7,10 +7,10 @@ from typing import Annotated
 
 import typer
 
-from predictor.arrays import read_inputs
 from predictor.cli.options import AsJson, Device, Model, Threads, config_for, output_path
 from predictor.cli.output import print_json, print_table, progress, say
-from predictor.loading import declared_inputs
+from predictor.engines.declared import declared_inputs
+from predictor.tensors.array_files import read_inputs
 
 
 def tune(

@@ -6,10 +6,11 @@ import os
 from collections.abc import Iterable
 from typing import Any
 
-from predictor.compat.paddle_types import portable
-from predictor.config import AnalysisConfig
+from converters.worker.jobs import Job, run_job
+from predictor.config.analysis_config import AnalysisConfig
+from predictor.config.paddle_types import portable
 from predictor.enums import DataType, PlaceType, PrecisionType
-from predictor.specs import dtype_named
+from predictor.tensors.specs import dtype_named
 
 
 class InternalUtils:
@@ -30,8 +31,8 @@ class InternalUtils:
 def get_version() -> str:
     import onnxruntime
 
-    from predictor import __version__
     from predictor.compat.startup.paddle_ort_hook import paddle_version
+    from predictor.version import __version__
 
     return f"version: {paddle_version()}\npaddle-ort: {__version__}\nonnxruntime: {onnxruntime.__version__}\n"
 
@@ -42,7 +43,7 @@ def get_num_bytes_of_data_type(dtype: DataType) -> int:
 
 def get_trt_runtime_version() -> tuple[int, int, int]:
     """(0, 0, 0) without TensorRT."""
-    from predictor.gpu.driver import tensorrt_version
+    from predictor.engines.gpu.driver import tensorrt_version
 
     return tensorrt_version()
 
@@ -71,9 +72,5 @@ def convert_to_mixed_precision(
 
 
 def _in_paddle(function: str, *args: Any, **kwargs: Any) -> Any:
-    from converters.worker.client import shared_worker
-
     options = AnalysisConfig().settings.conversion_options()
-    with shared_worker(options.interpreter) as worker:
-        call = (function, tuple(map(portable, args)), kwargs)
-        return worker.exchange(("converters.native:call_job", call), options.time_limit)
+    return run_job(Job.CALL_PADDLE, options, function, tuple(map(portable, args)), kwargs)

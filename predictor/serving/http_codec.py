@@ -13,7 +13,7 @@ import orjson
 
 from predictor.serving import protocol
 from predictor.serving.protocol import Limits, RequestError
-from predictor.specs import TensorSpec
+from predictor.tensors.specs import TensorSpec
 
 _JSON_NAMES: dict[type, str] = {list: "array", dict: "object", str: "string"}
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from predictor import __version__
 from predictor.serving.protocol import DATATYPES, MAX_RANK
+from predictor.version import __version__
 
 Schema = dict[str, Any]
 _STRING: Schema = {"type": "string"}

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from predictor.errors import InputError
-from predictor.specs import TensorSpec, dtype_named, find
+from predictor.tensors.specs import TensorSpec, dtype_named, find
 
 MAX_RANK = 8
 MAX_STRINGS = 2**20  # Each becomes an object, at many times its size on the wire.

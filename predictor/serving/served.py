@@ -8,15 +8,15 @@ from dataclasses import dataclass
 
 from converters.errors import ConversionError, ModelError
 from converters.options import Feeds
-from predictor.arrays import made_up_inputs
 from predictor.batching import is_proved, probes_agree
-from predictor.config import AnalysisConfig
+from predictor.config.analysis_config import AnalysisConfig
 from predictor.errors import InputError, RunError
 from predictor.predictor import ONNXRuntimePredictor
 from predictor.serving.protocol import DATATYPES, Limits
 from predictor.serving.scheduler import Scheduler
 from predictor.serving.telemetry import ModelMetrics
-from predictor.specs import TensorSpec
+from predictor.tensors.made_up import made_up_inputs
+from predictor.tensors.specs import TensorSpec
 
 _WARM_UP_SECONDS = 30.0
 

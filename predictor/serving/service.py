@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from predictor import __version__
-from predictor.config import AnalysisConfig
+from predictor.config.analysis_config import AnalysisConfig
 from predictor.serving import served
 from predictor.serving.protocol import Limits, RequestError, describe
 from predictor.serving.served import Served
 from predictor.serving.telemetry import Metrics, ModelMetrics, log, log_exception
+from predictor.version import __version__
 
 SERVER_METADATA = {"name": "paddle-ort", "version": __version__, "extensions": ["binary_tensor_data"]}
 _HUNG_UP = 499

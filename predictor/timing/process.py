@@ -17,9 +17,9 @@ from typing import Any
 import psutil
 
 from converters import runtime
-from converters.files import PaddleSource
-from converters.isolation import describe_exit
-from predictor.config import AnalysisConfig
+from converters.sources.files import PaddleSource
+from converters.worker.isolation import describe_exit
+from predictor.config.analysis_config import AnalysisConfig
 
 
 class EngineFailed(RuntimeError):
@@ -49,7 +49,7 @@ def paddle_settings(source: PaddleSource) -> list[Contender]:
         "Paddle oneDNN": {"onednn": True},
         "Paddle, no passes": {"onednn": False, "passes": False},
     }
-    return [Contender(name, "paddle", source.program_name, {"params": params, **s}) for name, s in settings.items()]
+    return [Contender(name, "paddle", source.name, {"params": params, **s}) for name, s in settings.items()]
 
 
 class EngineProcess:

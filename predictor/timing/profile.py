@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from converters.options import Feeds
-from predictor.config import AnalysisConfig
+from predictor.config.analysis_config import AnalysisConfig
 from predictor.predictor import ONNXRuntimePredictor
 
 _RUNS = 10

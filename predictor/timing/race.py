@@ -15,7 +15,7 @@ import numpy as np
 import converters
 import predictor
 from converters.options import Feeds
-from converters.tolerance import compare_for_timing
+from converters.runtime.tolerance import compare_for_timing
 from predictor.timing.process import Contender, EngineFailed, EngineProcess
 
 REFERENCE = "Paddle, no passes"

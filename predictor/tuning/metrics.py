@@ -9,6 +9,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
+from converters.runtime.tolerance import relative_error
+
 Results = list[list[np.ndarray]]
 Metric = Callable[[Results, Results], float]
 
@@ -32,18 +34,6 @@ def expected(agreement: float) -> float:
 
 def _pairs(want: Results, got: Results) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     return ((theirs[0], ours[0]) for theirs, ours in zip(want, got))
-
-
-def relative_error(want: Results, got: Results) -> float:
-    """The root-mean-square error over the root-mean-square value, for the worst output."""
-    errors = []
-    for theirs, ours in zip(zip(*want), zip(*got)):
-        if [x.shape for x in theirs] != [x.shape for x in ours]:
-            return 1.0
-        a, b = (np.concatenate([x.astype(np.float64).ravel() for x in side]) for side in (theirs, ours))
-        differing = (a != b) & ~(np.isnan(a) & np.isnan(b))
-        errors.append(np.linalg.norm(a[differing] - b[differing]) / (np.linalg.norm(a[np.isfinite(a)]) or 1))
-    return float(np.nan_to_num(errors, nan=1).clip(max=1).max())
 
 
 def close(want: Results, got: Results) -> float:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import statistics
 import time
@@ -9,19 +10,22 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from converters import conversion, packing
+from converters import conversion
+from converters.converted import ConvertedModel
 from converters.errors import ConversionError
-from converters.files import OnnxSource, PaddleSource
-from converters.fingerprint import processor
 from converters.options import Feeds
-from predictor import openvino
-from predictor.config import AnalysisConfig
-from predictor.gpu.driver import tensorrt_version
+from converters.runtime.instruction_sets import processor_flags
+from converters.runtime.tolerance import relative_error
+from converters.sources.files import PaddleSource, Source
+from converters.worker.client import Worker
+from converters.worker.jobs import Job
+from predictor.config.analysis_config import AnalysisConfig
+from predictor.engines import openvino
+from predictor.engines.gpu.driver import tensorrt_version
 from predictor.predictor import ONNXRuntimePredictor
+from predictor.settings.plan import PRECISIONS, Plan
 from predictor.timing.runner import runs_per_second
 from predictor.tuning import metrics
-from predictor.tuning.int8 import Quantizer, from_onnx
-from predictor.tuning.plan import PRECISIONS, Plan
 
 _TURNS = 5
 _FLOAT32_ERROR = 1e-3  # What another provider's rounding may add.
@@ -115,7 +119,6 @@ class _Search:
         # Neighbours lie closer in a larger collection, so a ranking must also hold among all the samples.
         self._crowd = self._calibration if metric is metrics.ranking else []
         self._want_of_crowd = list(map(reference.run, self._crowd))
-        self._quantizer: Quantizer | None = None
 
     def require_enough_results(self) -> None:
         perfect = self._metric(self._want, self._want)
@@ -135,7 +138,11 @@ class _Search:
         if self._settings.gpu.enabled:
             offered = {name: ["fp32", "fp16"] for name in ("cuda", "tensorrt")[: 1 + any(tensorrt_version())]}
         elif not openvino.unavailable():
-            offered["openvino"] = ["fp32", "int8", *(["bf16"] if "bf16" in processor() else [])]
+            offered["openvino"] = [
+                "fp32",
+                "int8",
+                *(["bf16"] if any("bf16" in flag for flag in processor_flags()) else []),
+            ]
         for provider, names in offered.items():
             for precision in (name for name in names if name in precisions):
                 for conv_search in ["auto", "heuristic", "exhaustive", "default"] if provider == "cuda" else ["auto"]:
@@ -145,22 +152,22 @@ class _Search:
         """For int8 that is not accurate enough, also its forms with some of the work in float32."""
         if not plan.precision.startswith("int8"):
             return [self.evaluate(plan)]
-        quantizer = self._quantizer = self._quantizer or self._calibrate()
-        if not quantizer or not quantizer.layer_names(plan.precision):
+        quantizer = self._quantizer
+        if not quantizer or not quantizer.exchange(("layer_names", plan.precision)):
             return []
 
         def keeping(layers: list[str]) -> _Candidate:
-            graph, share = quantizer.build(plan.precision, plan.provider, layers), 0.0
+            graph, share = quantizer.exchange(("build", plan.precision, plan.provider, layers)), 0.0
             # Among several candidates, one agrees on every judging sample by luck. The leads show its true risk.
             if self._metric is metrics.top1:
-                graph, share = quantizer.with_recheck(graph, (1 - self._minimum) * _RISKED)
+                graph, share = quantizer.exchange(("with_recheck", graph, (1 - self._minimum) * _RISKED))
             return replace(self.evaluate(replace(plan, float_layers=layers, graph=graph)), rechecked=share)
 
         def is_final(candidate: _Candidate) -> bool:
             return bool(candidate.failure) or (candidate.accurate and candidate.rechecked <= _FEW_RECHECKS)
 
         tried = [keeping([])]
-        ranked = [] if is_final(tried[0]) else quantizer.by_sensitivity(plan.precision, plan.provider)
+        ranked = [] if is_final(tried[0]) else quantizer.exchange(("by_sensitivity", plan.precision, plan.provider))
         for count in sorted({max(1, int(share * len(ranked))) for share in _FLOAT_SHARES}):
             if is_final(tried[-1]):
                 break
@@ -173,7 +180,7 @@ class _Search:
             got, got_of_crowd = (list(map(model.run, samples)) for samples in (self._judging, self._crowd))
         except (RuntimeError, ValueError) as error:
             return _Candidate(plan, failure=str(error))
-        agreement, error_size = self._metric(self._want, got), metrics.relative_error(self._want, got)
+        agreement, error_size = self._metric(self._want, got), relative_error(self._want, got)
         if self._crowd:
             in_crowd = self._metric(self._want + self._want_of_crowd, got + got_of_crowd)
             agreement = min(agreement, in_crowd, key=metrics.expected)
@@ -207,13 +214,15 @@ class _Search:
         config.set_tuning_plan(plan)
         return ONNXRuntimePredictor(config)
 
-    def _calibrate(self) -> Quantizer | None:
-        source = self._settings.source
-        if isinstance(source, PaddleSource):
-            converted = conversion.convert(source, self._settings.conversion_options("portable"))
-            if not converted.report:
-                raise ConversionError(str(converted.report), converted.report)
-            return Quantizer(packing.unpack(converted.graph, converted.weights), self._settings, self._calibration)
-        assert isinstance(source, OnnxSource)
-        model = from_onnx(source.model if isinstance(source.model, bytes) else str(source.model))
-        return Quantizer(model, self._settings, self._calibration) if model else None
+    @functools.cached_property
+    def _quantizer(self) -> Worker | None:
+        """A worker that holds the calibrated model, as a `converters.precision.quantizer.Quantizer`."""
+        model: Source | ConvertedModel | None = self._settings.source
+        options = self._settings.conversion_options()
+        if isinstance(model, PaddleSource):
+            model = conversion.convert(model, options)
+            if not model.report:
+                raise ConversionError(str(model.report), model.report)
+        worker = Worker(options.interpreter)
+        args = (model, self._calibration, options.ort_libraries, self._settings.intra_op_threads)
+        return worker if worker.exchange((Job.QUANTIZE, args), verbose=options.verbose) else None

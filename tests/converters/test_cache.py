@@ -7,11 +7,15 @@ import sys
 import numpy as np
 import pytest
 
-from converters import cache, conversion
+from converters import conversion
+from converters.cache import store
 from converters.converted import ConvertedModel
+from converters.options import ConversionOptions, Target
 from converters.report import ConversionReport
+from converters.sources.files import find_model
+from converters.worker import jobs
 from predictor import AnalysisConfig
-from tests.models import dense_answer, environment, load, script
+from tests.models import ROOT, dense_answer, environment, load, script
 from tests.oracle import floats
 
 X = floats(2, 4)
@@ -20,7 +24,7 @@ X = floats(2, 4)
 def converts(model, *calls):
     """Whether loading the model needed the worker."""
     stages = []
-    with conversion.reporting_progress(stages.append):
+    with jobs.reporting_progress(stages.append):
         np.testing.assert_allclose(load(model, *calls).run([X])[0], dense_answer(X), atol=1e-5)
     return bool(stages)
 
@@ -64,10 +68,10 @@ def test_it_is_private(dense, cache_folder):
 @pytest.mark.parametrize("damage", [lambda d: d[:-50], lambda d: b"", lambda d: d[:2000] + b"\xff" * 4 + d[2004:]])
 def test_a_damaged_entry_is_rebuilt(dense, cache_folder, damage):
     load(dense)
-    (entry,) = cache_folder.rglob("*.entry")
-    data = damage(entry.read_bytes())
-    entry.unlink()
-    entry.write_bytes(data)
+    for entry in list(cache_folder.rglob("*.entry")):
+        data = damage(entry.read_bytes())
+        entry.unlink()
+        entry.write_bytes(data)
     assert converts(dense)
     assert not converts(dense)
 
@@ -82,31 +86,31 @@ def test_the_least_recently_used_go_first(cache_folder, monkeypatch):
     monkeypatch.setenv("PADDLE_ORT_CACHE_MB", "2.5")
     model = ConvertedModel(ConversionReport(), bytes(2**20))
     for age, key in enumerate("ab"):
-        cache.store(key, model, key)
+        store.store(key, model, key, "portable")
         os.utime(cache_folder / "models" / f"{key}.entry", (age, age))
-    assert cache.load("a")
-    cache.store("c", model, "c")
-    cache.store("too large", ConvertedModel(ConversionReport(), bytes(3 * 2**20)), "")
-    assert {entry.key for entry in cache.entries()} == {"a", "c"}
+    assert store.load("a")
+    store.store("c", model, "c", "portable")
+    store.store("too large", ConvertedModel(ConversionReport(), bytes(3 * 2**20)), "", "portable")
+    assert {entry.key for entry in store.entries()} == {"a", "c"}
 
 
 def test_clearing_leaves_other_files_and_live_predictors(dense, cache_folder):
     model = load(dense)
     (cache_folder / "models" / "mine.txt").write_text("keep")
-    assert cache.clear() > 0
+    assert store.clear() > 0
     assert [path.name for path in (cache_folder / "models").iterdir()] == ["mine.txt"]
     np.testing.assert_allclose(model.run([X])[0], dense_answer(X), atol=1e-5)
 
 
 def test_a_refusal_is_cached_too(unconvertible, cache_folder):
     first = AnalysisConfig(unconvertible).check_convert_to_onnx()
-    with conversion.reporting_progress(pytest.fail):
+    with jobs.reporting_progress(pytest.fail):
         assert AnalysisConfig(unconvertible).check_convert_to_onnx() == first
 
 
 def test_eight_processes_on_a_cold_cache_convert_once(dense, cache_folder):
-    code = """import sys, numpy, predictor, converters.conversion as c
-with c.reporting_progress(lambda stage: print("converted") if stage == "starting" else None):
+    code = """import sys, numpy, predictor, converters.worker.jobs as c
+with c.reporting_progress(lambda stage: print("converted") if stage == "reading the model" else None):
     print(predictor.create_predictor(predictor.Config(sys.argv[1])).run([numpy.ones((1, 4), "f")])[0].sum())"""
     command = [sys.executable, "-c", code, dense]
     children = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment()) for _ in range(8)]
@@ -120,7 +124,7 @@ with c.reporting_progress(lambda stage: print("converted") if stage == "starting
 @pytest.mark.skipif(sys.platform != "linux", reason="needs memfd")
 def test_a_model_given_as_bytes_never_reaches_the_disk(dense, cache_folder, tmp_path):
     code = """
-        import pathlib, sys, predictor, converters.conversion as c
+        import pathlib, sys, predictor, converters.worker.jobs as c
         folder, temporary = map(pathlib.Path, sys.argv[1:])
         seen = []
         def look(stage):
@@ -134,3 +138,21 @@ def test_a_model_given_as_bytes_never_reaches_the_disk(dense, cache_folder, tmp_
     assert script(code, dense, temporary, env={"TMPDIR": str(temporary)}) == "[True]"
     assert not cache_folder.exists()
     assert not list(temporary.iterdir())
+
+
+def test_the_key_covers_all_of_the_converters_source(tmp_path):
+    shutil.copytree(ROOT / "converters", tmp_path / "converters")
+    code = "from converters.cache import keys; print(keys.cache_key('', keys.ConversionOptions()))"
+    before = script(code, env={"PYTHONPATH": str(tmp_path)}, cwd=tmp_path)
+    with (tmp_path / "converters" / "lowerings" / "unary.py").open("a") as file:
+        file.write("# An edit.")
+    assert script(code, env={"PYTHONPATH": str(tmp_path)}, cwd=tmp_path) != before
+
+
+def test_another_target_reuses_the_portable_graph(dense, cache_folder):
+    load(dense, ("set_graph_optimization_level", "basic"))
+    steps = []
+    with jobs.reporting_progress(steps.append):
+        conversion.convert(find_model(dense), ConversionOptions(), Target("gpu"))
+    assert "specialising for gpu" in steps
+    assert "reading the model" not in steps

@@ -5,7 +5,7 @@ import numpy as np
 import onnx
 import pytest
 
-from converters.weights import write_weights
+from converters.paddle_model.weights import write_weights
 from predictor import AnalysisConfig, ModelError, ModelNotFoundError, create_predictor
 from tests.models import B, W, dense_answer, load, onnx_model
 from tests.oracle import export, floats, weight
@@ -61,10 +61,10 @@ def test_every_way_to_name_a_model(dense):
 
 
 def test_one_file_for_each_parameter(legacy_dense, tmp_path):
-    from converters import legacy
+    from converters.paddle_model.legacy import translation
 
     shutil.copy(legacy_dense / "inference.pdmodel", tmp_path / "__model__")
-    parameters = legacy.saved_parameters(legacy.parse_description((tmp_path / "__model__").read_bytes(), ""))
+    parameters = translation.saved_parameters(translation.parse_description((tmp_path / "__model__").read_bytes(), ""))
     for name, kind in parameters.items():
         write_weights(tmp_path / name, {name: W if kind.rank == 2 else B})
     assert_is_dense(tmp_path)

@@ -7,7 +7,7 @@ from paddle.nn import functional as F
 
 from converters import runtime
 from converters.errors import ChildDiedError
-from converters.isolation import isolated
+from converters.worker.isolation import isolated
 from predictor import RunError
 from tests.models import load
 from tests.oracle import bools, export, floats, ints, paddle_outputs, plain_graph, session_for, since, weight

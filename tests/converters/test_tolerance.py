@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from converters.tolerance import HALF_PRECISION, compare, compare_for_timing, sensitivity_of
+from converters.runtime.tolerance import HALF_PRECISION, compare, compare_for_timing, sensitivity_of
 
 
 def test_what_counts_as_the_same():

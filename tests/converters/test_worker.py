@@ -1,4 +1,5 @@
 import os
+import pkgutil
 import re
 import signal
 import subprocess
@@ -11,8 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from converters import conversion
-from converters.worker import client
+from converters.worker import client, jobs
 from predictor import AnalysisConfig, ConversionError
 from tests.models import environment, eventually, load, python, script
 
@@ -78,7 +78,7 @@ def test_an_abort_in_paddle2onnx_is_pinned_on_its_operator(unconvertible):
 def test_killed_at_any_stage_it_leaves_no_entry(stage, convnet, cache_folder):
     pid = worker_pid()
     with (
-        conversion.reporting_progress(lambda now: now == stage and os.killpg(pid, signal.SIGKILL)),
+        jobs.reporting_progress(lambda now: now == stage and os.killpg(pid, signal.SIGKILL)),
         pytest.raises(ConversionError, match="SIGKILL"),
     ):
         load(convnet)
@@ -91,7 +91,7 @@ def test_ctrl_c_stops_it_and_the_next_model_gets_its_own_answer(convnet, dense):
             raise KeyboardInterrupt
 
     pid = worker_pid()
-    with conversion.reporting_progress(interrupt), pytest.raises(KeyboardInterrupt):
+    with jobs.reporting_progress(interrupt), pytest.raises(KeyboardInterrupt):
         load(convnet, "disable_cache")
     assert is_gone(pid)
     assert load(dense, "disable_cache").get_input_tensor_shape() == {"x0": [-1, 4]}
@@ -99,7 +99,7 @@ def test_ctrl_c_stops_it_and_the_next_model_gets_its_own_answer(convnet, dense):
 
 def test_it_never_outlives_its_parent(dense):
     code = """
-        import sys, time, predictor, converters.conversion as c
+        import sys, time, predictor, converters.worker.jobs as c
         config = predictor.Config(sys.argv[1])
         config.register_lowering("matmul", lambda *_: time.sleep(600))
         with c.reporting_progress(lambda stage: print(stage, flush=True)):
@@ -148,3 +148,12 @@ def test_an_interpreter_that_cannot_convert_says_so(dense, tmp_path):
     with pytest.raises(ConversionError, match=r"lacks a package.*PADDLE_ORT_PYTHON"):
         load(dense, ("set_conversion_python", tmp_path / "bin" / "python"))
     assert load(dense, ("set_conversion_python", sys.executable)).backend == "onnxruntime"
+
+
+@pytest.mark.parametrize("job", jobs.Job)
+def test_every_job_names_a_function(job):
+    assert callable(pkgutil.resolve_name(job.value))
+
+
+def test_specialising_needs_no_paddle():
+    assert script("import sys, converters.stages.specialising; print('paddle' in sys.modules)") == "False"

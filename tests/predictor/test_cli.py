@@ -102,6 +102,6 @@ def test_bench(cli, convnet):
 
 def test_cache(cli, dense, cache_folder):
     load(dense)
-    assert [entry["status"] for entry in cli("cache", "--json")["entries"]] == ["verified"]
+    assert [entry["status"] for entry in cli("cache", "--json")["entries"]] == ["verified"] * 2  # One for each stage.
     assert "Freed" in cli("cache", "clear")
     assert cli("cache", "list", "--json")["entries"] == []

@@ -6,7 +6,7 @@ import sys
 import numpy as np
 import pytest
 
-from predictor.cpus import available_cores, cgroup_quota
+from predictor.settings.cores import available_cores, cgroup_quota
 from tests.models import load, script
 from tests.oracle import export, floats, weight
 
@@ -24,7 +24,7 @@ def run(code, model, **options):
 
 def test_shrinking_returns_the_growth_and_says_how_much(convnet):
     code = """
-from predictor.memory import resident_bytes
+from predictor.engines.memory import resident_bytes
 model, image = load(), np.ones((1, 3, 800, 800), "f")
 before = resident_bytes()
 model.run([image])
@@ -37,11 +37,11 @@ print(peak - before, model.try_shrink_memory(), peak - resident_bytes(), model.t
     assert again == 0
 
 
-def test_overlapping_runs_get_their_own_memory_and_it_shrinks_too(convnet):
+def test_overlapping_runs_share_one_session_and_their_memory_shrinks(convnet):
     code = """
 import gc, onnxruntime as ort
 from concurrent.futures import ThreadPoolExecutor
-from predictor.memory import resident_bytes
+from predictor.engines.memory import resident_bytes
 config = predictor.Config(sys.argv[1])
 config.set_cpu_math_library_num_threads(1)
 model, image = predictor.create_predictor(config), np.ones((1, 3, 600, 600), "f")
@@ -52,11 +52,10 @@ usual = sessions()
 with ThreadPoolExecutor(4) as pool:
     print(np.array_equal(list(pool.map(lambda n: model.run([image * n])[0].copy(), range(8))), alone))
 growth = resident_bytes() - before
-print(0 < sessions() - usual < len(os.sched_getaffinity(0)))
 print(model.try_shrink_memory() > 0.9 * growth, sessions() == usual)"""
     if available_cores() < 2:
         pytest.skip("needs two cores")
-    assert run(code, convnet).split() == ["True"] * 4
+    assert run(code, convnet).split() == ["True"] * 3
 
 
 def test_below_the_budget_nothing_is_freed(convnet):

@@ -8,7 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from predictor import RunError, state
+from predictor import RunError
+from predictor.tensors import state
 from tests.models import load
 
 CALLERS = range(3)

@@ -7,14 +7,16 @@ import paddle
 import pytest
 
 import predictor
-from converters import conversion, packing
-from converters.files import find_model
+from converters import conversion
+from converters.graph import packing
 from converters.options import ConversionOptions
-from predictor import AnalysisConfig, ModelError, openvino
+from converters.sources.files import find_model
+from converters.worker.client import Worker
+from predictor import AnalysisConfig, ModelError
 from predictor.batching import is_proved
+from predictor.engines import openvino
+from predictor.settings.plan import Plan
 from predictor.tuning import metrics, search
-from predictor.tuning.int8 import Quantizer
-from predictor.tuning.plan import Plan
 from tests.models import load, python
 from tests.oracle import export, floats, weight
 
@@ -108,7 +110,7 @@ def test_a_calibrated_linear_layer_runs_in_integers(tmp_path, preferring):
 
 def test_an_onnx_model(convnet, tmp_path, preferring):
     preferring("int8")
-    (path,) = packing.save(conversion.convert(find_model(convnet), ConversionOptions()), tmp_path / "m.onnx")
+    (path,) = packing.save_job(None, conversion.convert(find_model(convnet), ConversionOptions()), tmp_path / "m.onnx")
     assert tune(path, min_agreement=0.9).precision == "int8"
 
 
@@ -184,8 +186,12 @@ def test_close_calls_are_rechecked_in_float32(dynamic, tmp_path, monkeypatch):
     def rate(workers, *_):
         return 2 if b"TopK" in workers[0].settings.plan.graph else 1
 
-    rough, with_recheck = [], Quantizer.with_recheck
-    monkeypatch.setattr(Quantizer, "with_recheck", lambda *args: rough.append(args[1]) or with_recheck(*args))
+    def noting_rough_graphs(worker, message, *args, **options):
+        rough.extend(message[1:2] if message[0] == "with_recheck" else [])
+        return exchange(worker, message, *args, **options)
+
+    rough, exchange = [], Worker.exchange
+    monkeypatch.setattr(Worker, "exchange", noting_rough_graphs)
     monkeypatch.setattr(search, "runs_per_second", rate)
     rows, model = 2, export(tmp_path, classifier, floats(2, 16), dynamic=dynamic)
     seen, fresh = ([{"x0": floats(rows, 16, seed=seed)} for seed in range(first, first + 500)] for first in (0, 500))

@@ -58,7 +58,7 @@ def _ours(name: str) -> Any:
 
 
 def _gpus() -> int:
-    return _ours("predictor.gpu.driver").usable_devices()
+    return _ours("predictor.engines.gpu.driver").usable_devices()
 
 
 # Clients ask Paddle whether there is a GPU to infer on, and a CPU build of Paddle would say no.

@@ -5,10 +5,10 @@ import contextlib
 import numpy as np
 import onnx_ir as ir
 
-from converters import nodes
-from converters.builder import Builder, Var
-from converters.checks import failing_if
 from converters.errors import Decline
+from converters.graph import nodes
+from converters.graph.builder import Builder, Var
+from converters.graph.checks import failing_if
 from tests.oracle import session_for
 
 

@@ -2,9 +2,10 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from converters import nodes, runtime
-from converters.builder import Builder, Var
-from converters.checks import failing_if, settle_checks
+from converters import runtime
+from converters.graph import nodes
+from converters.graph.builder import Builder, Var
+from converters.graph.checks import failing_if, settle_checks
 from converters.graph.sizes import checked_by
 from converters.rewrites import rewrite
 from tests.oracle import floats, session_for

@@ -5,7 +5,7 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
-from converters import graphs
+from converters.graph import graphs
 from converters.graph.rows import keeps_rows_apart
 from tests.converters.graph.random_graphs import opened, outcome, random_feeds, random_graph
 from tests.models import onnx_model

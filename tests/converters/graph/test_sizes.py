@@ -1,8 +1,7 @@
 import numpy as np
 
-from converters import nodes
-from converters.builder import Builder, Var
-from converters.graph import formulas
+from converters.graph import formulas, nodes
+from converters.graph.builder import Builder, Var
 from converters.graph.sizes import shape_of
 from tests.converters.graph.random_graphs import opened, outcome, random_feeds, random_graph
 

@@ -6,7 +6,7 @@ import paddle.nn.functional as F
 import pytest
 from paddle import _C_ops
 
-from converters.assembly import Blocked
+from converters.assembly.assembler import Blocked
 from tests.oracle import case, check, export, floats, plain_graph
 
 PLAIN = """relu relu6 sigmoid silu swish hardswish hardsigmoid hardtanh hardshrink softshrink softsign softplus

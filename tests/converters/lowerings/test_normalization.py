@@ -5,7 +5,7 @@ import paddle.nn.functional as F
 import pytest
 from paddle import _C_ops
 
-from converters.program import tagged
+from converters.paddle_model.program import tagged
 from tests.oracle import (
     assert_same,
     case,

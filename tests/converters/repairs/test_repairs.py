@@ -8,13 +8,14 @@ import pytest
 from paddle.base import core
 from paddle.base.proto import framework_pb2 as pb
 
-from converters.files import find_model
-from converters.isolation import isolated
-from converters.loading import open_model
-from converters.program import Block, Op, Program, TensorType, Value, parse_program, tagged
-from converters.repairs import repair, translation
+from converters.paddle_model.legacy import repairs
+from converters.paddle_model.opening import open_model
+from converters.paddle_model.program import Block, Op, Program, TensorType, Value, parse_program, tagged
+from converters.repairs import repair
 from converters.repairs.attributes import narrow_float_attributes
 from converters.repairs.dataflow import drop_dead_operators
+from converters.sources.files import find_model
+from converters.worker.isolation import isolated
 from tests.oracle import assert_same, export, floats, legacy_op, paddle_outputs, plain_graph, session_for, weight
 
 X = floats(3, 4)
@@ -211,7 +212,7 @@ def test_spell_out_whole_reductions(tmp_path, whole):
         return [legacy_op(kind, {"X": x}, dim=[0], reduce_all=whole, keep_dim=True) for kind in kinds]
 
     export(tmp_path, reductions, X, legacy=True)
-    assert changes_description(translation.spell_out_whole_reductions, tmp_path) == whole
+    assert changes_description(repairs.spell_out_whole_reductions, tmp_path) == whole
     assert_matches_paddle(tmp_path, X)
 
 
@@ -219,7 +220,7 @@ def test_spell_out_whole_reductions(tmp_path, whole):
 def test_align_broadcasts(tmp_path, axis):
     inputs = floats(3, 3, low=0.1), floats(3)
     export(tmp_path, lambda x, y: legacy_op("elementwise_pow", {"X": x, "Y": y}, axis=axis), *inputs, legacy=True)
-    assert changes_description(translation.align_broadcasts, tmp_path) == (axis == 0)
+    assert changes_description(repairs.align_broadcasts, tmp_path) == (axis == 0)
     assert_matches_paddle(tmp_path, *inputs)
 
 
@@ -236,7 +237,7 @@ def test_keep_exact_constants(tmp_path, dtype, text, needed):
 
     x = np.array([text]).astype(dtype)
     export(tmp_path, difference, x, legacy=True)
-    assert changes_description(translation.keep_exact_constants, tmp_path) == needed
+    assert changes_description(repairs.keep_exact_constants, tmp_path) == needed
     assert_matches_paddle(tmp_path, x)
 
 
@@ -266,6 +267,6 @@ def append_in_branch(x):
 @pytest.mark.parametrize(("function", "needed"), [(append_in_branch, True), (copied_in_branch, False)])
 def test_unwrap_appends_in_branches(tmp_path, function, needed):
     export(tmp_path, function, X, legacy=True)
-    assert changes_description(translation.unwrap_appends_in_branches, tmp_path) == needed
+    assert changes_description(repairs.unwrap_appends_in_branches, tmp_path) == needed
     for x in (abs(X), -abs(X)):
         assert_matches_paddle(tmp_path, x)

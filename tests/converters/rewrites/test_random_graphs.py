@@ -5,8 +5,8 @@ import onnx_ir as ir
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from converters import nodes
-from converters.builder import Builder, Var
+from converters.graph import nodes
+from converters.graph.builder import Builder, Var
 from converters.rewrites import rewrite
 from tests.oracle import assert_same, floats, session_for
 

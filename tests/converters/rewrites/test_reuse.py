@@ -1,14 +1,11 @@
 """What a model computes or stores once, its rewritten form does too."""
 
 import numpy as np
-import onnx_ir as ir
 import paddle
 import paddle.nn.functional as F
 import pytest
 
-from converters import graphs, nodes
-from converters.builder import Builder, Var
-from converters.rewrites.sharing import share_equal_weights
+from converters.graph import graphs
 from tests.converters.rewrites.networks import IMAGES, TOKENS, attend, conv, count, linear, rewritten, w
 from tests.oracle import floats, session_for
 
@@ -49,17 +46,6 @@ def test_shared_layers_keep_one_copy_of_their_weights(tmp_path):
 
     _, graph = rewritten(tmp_path, albert, [floats(2, 5, 64)])
     assert sum(value.const_value.size for value in graph.initializers.values()) < 4 * 64 * 64
-
-
-def test_weights_that_differ_anywhere_stay_apart():
-    g, x = Builder(), nodes.placeholder("float32", [64, 64], "x")
-    weights = np.ones((3, 64, 64), "f")
-    weights[1, 0, 1] = 5
-    y = Var(g, x) * weights[0] * weights[1] * weights[2]
-    y.value.name = "y"
-    graph = ir.Graph([x], [y.value], nodes=g.nodes, name="products")
-    assert share_equal_weights(graph) == 1
-    np.testing.assert_array_equal(session_for(graph).run(None, {"x": weights[0]})[0], weights[1])
 
 
 def test_equal_sizes_are_worked_out_once(tmp_path):

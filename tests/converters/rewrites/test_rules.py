@@ -43,10 +43,6 @@ def shared(x):
     return y * 3, y
 
 
-def labels(x, classes, axis=1, keepdim=False, **resizing):
-    return F.interpolate(conv(x, classes), mode="bilinear", **resizing).argmax(axis, keepdim)
-
-
 SIGNALS = [floats(2, 5, 8), floats(1, 5, 8)]
 
 # Rule: (inputs, functions on which it fires, functions on which it must not).
@@ -91,11 +87,6 @@ RULES = {
             lambda x: conv(x, 1, 3) + x,
             lambda x: conv(x, 4, 3, stride=16) + x,
         ],
-    ),
-    "resize_classes_last": (
-        IMAGES,
-        [lambda x: labels(x, 7, size=[11, 9]), lambda x: labels(x, 19, keepdim=True, scale_factor=2)],
-        [lambda x: labels(x, 2, size=[11, 9]), lambda x: labels(x, 7, axis=2, scale_factor=0.5)],
     ),
     "widen_scalar": (TOKENS, [lambda x: 2 / (x[:, :, :1].abs() + 1)], [lambda x: x * 2, lambda x: x[:, :, :1] * w(8)]),
     "fold_into_previous_conv": (

@@ -4,13 +4,13 @@ import numpy as np
 import paddle
 import pytest
 
-from converters import native
-from converters.files import find_model
-from converters.isolation import isolated
-from converters.loading import open_model
-from converters.program import parse_program
+from converters.paddle_model import native
+from converters.paddle_model.opening import open_model
+from converters.paddle_model.program import parse_program
+from converters.sources.files import find_model
 from converters.verification import long_programs
 from converters.verification.engines import Reference
+from converters.worker.isolation import isolated
 from tests.oracle import export, floats, weight
 
 X = floats(2, 4)

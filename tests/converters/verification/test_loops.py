@@ -4,9 +4,9 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
-from converters.files import find_model
 from converters.options import ConversionOptions
-from converters.pipeline import convert_source
+from converters.sources.files import find_model
+from converters.stages.converting import convert_source
 from tests.oracle import export, floats, legacy_op, weight
 
 X = floats(3, 8)

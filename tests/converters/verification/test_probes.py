@@ -5,10 +5,10 @@ import paddle
 import paddle.nn.functional as F
 import pytest
 
-from converters.checks import failing_if
-from converters.files import find_model
+from converters.graph.checks import failing_if
 from converters.options import ConversionOptions
-from converters.pipeline import convert_source
+from converters.sources.files import find_model
+from converters.stages.converting import convert_source
 from tests.oracle import export, floats, ints, weight
 
 
@@ -70,7 +70,7 @@ def test_integers_that_a_narrower_type_cannot_hold(dtype, narrow, after, tmp_pat
 
 @pytest.mark.parametrize("network", [lambda n: paddle.arange(n + 1), lambda n: paddle.ones([1]).tile([n * 2])])
 def test_integers_that_are_sizes_stay_small(network, tmp_path, monkeypatch):
-    monkeypatch.setattr("converters.verification.probes._large", None)
+    monkeypatch.setattr("converters.samples.probes._large", None)
     assert verdict(export(tmp_path, network, np.array(3))).status == "verified"
 
 

@@ -10,10 +10,10 @@ import paddle.nn.functional as F
 import pytest
 
 from converters import conversion
-from converters.files import find_model
+from converters.graph import matching
 from converters.options import ConversionOptions
-from converters.pipeline import convert_source
-from converters.rewrites import engine
+from converters.sources.files import find_model
+from converters.stages.converting import convert_source
 from converters.verification import engines
 from predictor import (
     AnalysisConfig,
@@ -24,6 +24,7 @@ from predictor import (
     UncheckedWarning,
     create_predictor,
 )
+from tests.faults import without_lowering, without_repair
 from tests.models import load
 from tests.oracle import assert_same, export, floats, ints, legacy_op, paddle_outputs, since, weight
 
@@ -59,7 +60,8 @@ def test_a_lowering_switched_off_is_caught_and_named(operator, tmp_path):
     function, inputs, dynamic = FAULTS[operator]
     export(tmp_path, function, *inputs, dynamic=dynamic)
     assert report_of(tmp_path).verification.status == "verified"
-    found = report_of(tmp_path, lowerings={operator: None}).verification
+    with without_lowering(operator):
+        found = report_of(tmp_path).verification
     assert (found.status, found.diverges_at.operator) == ("mismatch", f"pd_op.{operator}")
 
 
@@ -78,7 +80,8 @@ def test_probes_find_indices_that_fit_a_small_tensor(tmp_path):
 )
 def test_a_repair_switched_off_is_caught(repair, function, tmp_path):
     assert report_of(export(tmp_path, function, X))
-    assert report_of(tmp_path, skipped_steps={repair}).verification.status == "mismatch"
+    with without_repair(repair):
+        assert report_of(tmp_path).verification.status == "mismatch"
 
 
 def slightly_wrong_sine(g, x):
@@ -124,7 +127,7 @@ def test_a_fault_that_needs_a_batch_above_one(tmp_path):
 
 
 def test_a_wrong_rewrite_costs_only_the_rewrites(convnet, monkeypatch):
-    wrong = engine.Rule("wrong", ("Relu",), lambda g, node: g.Abs(node[0]))
+    wrong = matching.Rule("wrong", ("Relu",), lambda g, node: g.Abs(node[0]))
     monkeypatch.setattr("converters.rewrites.stages", lambda target: [[wrong]])
     report = report_of(convnet)
     assert (report.verification.status, report.rewrites) == ("verified", {})
@@ -154,12 +157,6 @@ def test_a_coarse_type_loosens_only_what_is_computed_from_it(dtype, tmp_path):
     assert status_with(tmp_path, "cos", lambda g, x: g.Cos(x) * 1.1) == "mismatch"
 
 
-def test_half_precision_loosens_only_what_is_computed_in_it(tmp_path):
-    export(tmp_path, lambda x: (paddle.sin(x), paddle.cos(x @ weight(floats(6, 20)))), X)
-    assert status_with(tmp_path, "sin", slightly_wrong_sine, target="gpu", half=True) == "mismatch"
-    assert status_with(tmp_path, "cos", lambda g, x: g.Cos(x) * 1.01, target="gpu", half=True) == "verified"
-
-
 def test_a_near_tie_excuses_no_fault_behind_a_saturated_output(tmp_path):
     def network(x):
         return paddle.topk(paddle.cos(x * 1e-5), 3)[1], F.softmax(paddle.sin(x) * 1e6)
@@ -171,7 +168,7 @@ def test_a_near_tie_excuses_no_fault_behind_a_saturated_output(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "side", ["converters.pipeline._Conversion._runner", f"{engines.__name__}.Reference._run_document"]
+    "side", ["converters.stages.converting._Conversion._runner", f"{engines.__name__}.Reference._run_document"]
 )
 def test_a_failed_look_inside_verifies_nothing(side, tmp_path, monkeypatch):
     export(tmp_path, lambda x: F.softmax(paddle.sin(x) * 1e6), X)
@@ -241,11 +238,11 @@ def wrong_where_large(g, node):
 @pytest.fixture
 def in_process(monkeypatch):
     """Converts here rather than in the worker, so that a test can plant a rewrite."""
-    monkeypatch.setattr(conversion, "_convert_in_worker", convert_source)
+    monkeypatch.setattr(conversion, "_convert", convert_source)
 
     def plant(replace):
         once = lambda g, node: None if "Min" in str(node[0].value.producer()) else replace(g, node)  # noqa: E731
-        monkeypatch.setattr("converters.rewrites.stages", lambda target: [[engine.Rule("wrong", ("Sin",), once)]])
+        monkeypatch.setattr("converters.rewrites.stages", lambda target: [[matching.Rule("wrong", ("Sin",), once)]])
 
     return plant
 

@@ -9,8 +9,8 @@ import pytest
 from paddle import inference
 
 import predictor
-from predictor.compat.config_table import PaddleConfigMethods
-from predictor.gpu.shape_ranges import read_ranges
+from predictor.config.paddle_hints import PaddleConfigMethods
+from predictor.engines.shape_ranges import read_ranges
 from tests.models import load, through_handles
 from tests.oracle import assert_same, floats, since
 

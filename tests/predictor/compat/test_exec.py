@@ -71,7 +71,7 @@ def test_a_script_keeps_its_own_modules_on_a_cold_cache(execute, dense, cache_fo
 
 
 def test_importing_predictor_gives_the_same_classes(execute):
-    code = "import paddle.inference as a, predictor.config as b; print(a.Config is b.AnalysisConfig)"
+    code = "import paddle.inference as a, predictor.config.analysis_config as b; print(a.Config is b.AnalysisConfig)"
     assert execute(code) == "True"
 
 
@@ -95,8 +95,8 @@ def test_the_rest_of_paddle_loads_on_demand(execute, reach):
 
 def test_questions_about_cuda_get_our_answer(execute):
     code = """
-        import paddle, predictor.gpu.driver
-        predictor.gpu.driver.usable_devices = lambda: 2
+        import paddle, predictor.engines.gpu.driver
+        predictor.engines.gpu.driver.usable_devices = lambda: 2
         for _ in range(2):
             print(paddle.is_compiled_with_cuda(), paddle.get_device(), paddle.device.cuda.device_count(), end=" ")
             paddle.ones([1]) + 1  # Loads the real one, which must still know that it has no CUDA.

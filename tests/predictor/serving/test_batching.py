@@ -16,7 +16,7 @@ from predictor.serving import http_codec, served
 from predictor.serving.protocol import Limits, RequestError
 from predictor.serving.scheduler import Scheduler
 from predictor.serving.telemetry import Metrics, ModelMetrics
-from predictor.specs import TensorSpec
+from predictor.tensors.specs import TensorSpec
 from tests.models import load, onnx_model
 from tests.oracle import export, floats, ints, weight
 

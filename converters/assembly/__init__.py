@@ -1,0 +1,1 @@
+"""Joins each operator's nodes into the model's graph."""

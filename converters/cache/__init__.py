@@ -1,0 +1,1 @@
+"""Both stages' results on disk, and their keys."""

@@ -1,0 +1,175 @@
+"""Converted models on disk, by key. Every failure here only costs time."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import json
+import mmap
+import os
+import time
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from converters.atomic_files import PARTIAL_PREFIX, writing
+from converters.converted import ALIGNMENT, ConvertedModel, aligned_buffer, is_read_rather_than_mapped
+from converters.report import ConversionReport
+
+DEFAULT_LIMIT_MB = 4096
+_CHECKSUM_BYTES = 4
+_ABANDONED_SECONDS = 3600
+_PARTIAL = f"{PARTIAL_PREFIX}*/*.entry"
+
+# An entry is: a line of JSON padded to ALIGNMENT, the weights, the graph, and a CRC-32 of all that.
+
+
+@dataclass(frozen=True)
+class Entry:
+    key: str
+    source: str
+    target: str
+    status: str
+    size: int
+    last_used: float
+
+
+def cache_root() -> Path:
+    if chosen := os.environ.get("PADDLE_ORT_CACHE"):
+        return Path(chosen).expanduser().absolute()
+    import platformdirs
+
+    return platformdirs.user_cache_path("paddle-ort", appauthor=False)
+
+
+def size_limit() -> int:
+    setting = os.environ.get("PADDLE_ORT_CACHE_MB") or DEFAULT_LIMIT_MB
+    try:
+        return int(float(setting) * 2**20)
+    except (ValueError, OverflowError):
+        raise ValueError(f"PADDLE_ORT_CACHE_MB must be a number of megabytes, not {setting!r}.") from None
+
+
+def private_folder(name: str) -> Path:
+    """Raises OSError unless the folder can be made ours alone: whoever can write there chooses our answers."""
+    folder = cache_root() / name
+    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    folder.mkdir(mode=0o700, exist_ok=True)
+    if hasattr(os, "getuid"):
+        status = folder.stat()
+        if status.st_uid != os.getuid():
+            raise PermissionError(f"{folder} belongs to another user")
+        if status.st_mode & 0o077:
+            folder.chmod(0o700)
+    return folder
+
+
+def load(key: str) -> ConvertedModel | None:
+    """None if the entry is missing or damaged."""
+    try:
+        path = private_folder("models") / f"{key}.entry"
+        with path.open("rb") as file:
+            if hasattr(os, "getuid") and os.fstat(file.fileno()).st_uid != os.getuid():
+                return None
+            header = json.loads(line := file.readline())
+            data = _read(file) if is_read_rather_than_mapped(header["copied"]) else _mapped(file)
+        if zlib.crc32(data[:-_CHECKSUM_BYTES]).to_bytes(_CHECKSUM_BYTES) != data[-_CHECKSUM_BYTES:]:
+            return None
+    except (OSError, ValueError, KeyError, TypeError):
+        return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
+    split = len(line) + header["weights"]
+    graph, weights = data[split:-_CHECKSUM_BYTES], data[len(line) : split]
+    model = ConvertedModel(ConversionReport.from_dict(header["report"]), graph, weights, header["copied"])
+    return model if header["key"] == key else None
+
+
+def store(key: str, model: ConvertedModel, source: str, target: str) -> None:
+    header = {"key": key, "source": source, "target": target, "report": model.report.to_dict()}
+    line = json.dumps(header | {"weights": len(model.weights), "copied": model.copied_bytes}).encode()
+    parts = [line + b" " * (-(len(line) + 1) % ALIGNMENT) + b"\n", model.weights, model.graph]
+    room = size_limit() - sum(map(len, parts)) - _CHECKSUM_BYTES
+    if room < 0:
+        return
+    with contextlib.suppress(OSError):
+        folder = private_folder("models")
+        _evict(folder, room)
+        with writing(folder / f"{key}.entry") as path:
+            path.touch(0o600)
+            with path.open("wb") as file:
+                checksum = 0
+                for part in parts:
+                    file.write(part)
+                    checksum = zlib.crc32(part, checksum)
+                file.write(checksum.to_bytes(_CHECKSUM_BYTES))
+
+
+@contextlib.contextmanager
+def building(key: str, patience: float) -> Iterator[None]:
+    """Lets one process build an entry while the others wait for it."""
+    import filelock
+
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError, NotImplementedError):  # filelock.Timeout is an OSError.
+            # Keys share 256 locks, since a lock file can never be deleted safely.
+            stack.enter_context(filelock.FileLock(private_folder("locks") / key[:2], timeout=patience, mode=0o600))
+        yield
+
+
+def entries() -> list[Entry]:
+    """Most recently used first."""
+    found = []
+    for path, status in _files(cache_root() / "models", "*.entry"):
+        state: str
+        try:
+            with path.open("rb") as file:
+                header = json.loads(file.readline())
+            report = ConversionReport.from_dict(header["report"])
+            source, target = header["source"], header["target"]
+            state = report.verification.status if report else "does not convert"
+        except (OSError, ValueError, KeyError, TypeError):
+            source, target, state = "", "", "damaged"
+        found.append(Entry(path.stem, source, target, state, status.st_size, status.st_mtime))
+    return found
+
+
+def clear() -> int:
+    """Returns the bytes freed. Only files of ours go, whatever else the folder holds."""
+    files = [item for pattern in ("*.entry", _PARTIAL) for item in _files(cache_root() / "models", pattern)]
+    files += _files(cache_root() / "tensorrt", "*/Tensorrt*")
+    for path, _ in files:
+        path.unlink(missing_ok=True)
+    return sum(status.st_size for _, status in files)
+
+
+def _read(file: io.BufferedReader) -> memoryview:
+    """Weights that are used where they lie must be out of reach of whatever happens to the file."""
+    file.seek(0)
+    data = aligned_buffer(os.fstat(file.fileno()).st_size)
+    return data[: file.readinto(data)]
+
+
+def _mapped(file: io.BufferedReader) -> memoryview:
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def _evict(folder: Path, room: int) -> None:
+    for path, status in _files(folder, _PARTIAL):
+        if time.time() - status.st_mtime > _ABANDONED_SECONDS:
+            path.unlink(missing_ok=True)
+            with contextlib.suppress(OSError):
+                path.parent.rmdir()
+    for path, status in _files(folder, "*.entry"):
+        room -= status.st_size
+        if room < 0:
+            path.unlink(missing_ok=True)
+
+
+def _files(folder: Path, pattern: str) -> list[tuple[Path, os.stat_result]]:
+    found = []
+    for path in folder.glob(pattern):
+        with contextlib.suppress(FileNotFoundError):  # Another process evicted it.
+            found.append((path, path.stat()))
+    return sorted(found, key=lambda item: -item[1].st_mtime_ns)

@@ -1,0 +1,75 @@
+"""Whole-graph chores: dropping dead nodes, adopting constants and naming."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+
+import onnx_ir as ir
+from onnx_ir.passes.common import DeduplicateHashedInitializersPass
+
+from converters.graph.nodes import IR_VERSION, OPSET, detach
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [attr.as_graph() for attr in node.attributes.values() if attr.type == ir.AttributeType.GRAPH]
+
+
+def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
+    yield graph
+    for node in graph:
+        for inner in subgraphs(node):
+            yield from all_graphs(inner)
+
+
+def insert_after(graph: ir.Graph, value: ir.Value, added: list[ir.Node]) -> None:
+    if producer := value.producer():
+        graph.insert_after(producer, added)
+    else:
+        graph.insert_before(graph[0], added)
+
+
+def read_by(node: ir.Node) -> list[ir.Value]:
+    """Its operands, and those of the nodes inside it."""
+    nested = [inner for graph in subgraphs(node) for inner in graph.all_nodes()]
+    return [value for reader in (node, *nested) for value in reader.inputs if value is not None]
+
+
+def prune(graph: ir.Graph) -> None:
+    """Removes the nodes that no output depends on. Unlike onnx-ir's pass, it frees what their subgraphs read."""
+    for node in reversed(graph):
+        if any(output.uses() or output.is_graph_output() for output in node.outputs):
+            for inner in subgraphs(node):
+                prune(inner)
+            continue
+        for inner in subgraphs(node):
+            for nested in inner.all_nodes():
+                detach(nested)
+        detach(node)
+        graph.remove(node)
+
+
+def finish(graph: ir.Graph) -> None:
+    """Makes the constants in use the graph's initializers, one copy of each, and names every value and node anew."""
+    prune(graph)
+    graph.initializers.clear()
+    public = {*graph.inputs, *graph.outputs}
+    taken = {value.name for value in public}
+    names = (name for index in itertools.count() if (name := f"v{index}") not in taken)
+    for inner in all_graphs(graph):
+        for value in (*inner.inputs, *(output for node in inner for output in node.outputs)):
+            if value not in public:
+                value.name = next(names)
+    for index, node in enumerate(graph.all_nodes()):
+        node.name = f"{(node.name or node.op_type).partition('~')[0]}~{index}"
+        for operand in node.inputs:
+            if operand is not None and operand.const_value is not None and not operand.is_initializer():
+                operand.name = next(names)
+                graph.register_initializer(operand)
+    graph.opset_imports.update({node.domain: 1 for node in graph.all_nodes()} | graph.opset_imports | {"": OPSET})
+    DeduplicateHashedInitializersPass()(ir.Model(graph, ir_version=IR_VERSION))
+
+
+def as_model(graph: ir.Graph) -> ir.Model:
+    finish(graph)
+    return ir.Model(graph, ir_version=IR_VERSION, producer_name="paddle-ort")

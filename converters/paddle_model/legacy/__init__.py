@@ -1,0 +1,1 @@
+"""Models saved as .pdmodel, the format before PIR."""

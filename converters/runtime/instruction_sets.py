@@ -1,0 +1,49 @@
+"""The instruction sets that our kernels are generated for, and which of them this machine gets."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import platform
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True)
+class InstructionSet:
+    name: str
+    lanes: int  # Floats in a vector.
+    registers: int
+    widest_tile: int  # In vectors.
+    llvm_processor: str
+    flags: str  # As Linux names them.
+
+
+_AVX2 = "avx2 fma bmi1 bmi2 f16c movbe abm"
+# Best first.
+INSTRUCTION_SETS = {
+    "avx512": InstructionSet("avx512", 16, 32, 5, "x86-64-v4", f"{_AVX2} avx512f avx512bw avx512cd avx512dq avx512vl"),
+    "avx2": InstructionSet("avx2", 8, 16, 3, "x86-64-v3", _AVX2),
+}
+NO_KERNELS = "none"
+
+
+def best_instruction_set(highest: str = "") -> InstructionSet | None:
+    """`highest` defaults to the environment's PADDLE_ORT_KERNELS."""
+    names = [*INSTRUCTION_SETS, NO_KERNELS]
+    highest = (highest or os.environ.get("PADDLE_ORT_KERNELS") or names[0]).strip().lower()
+    if highest not in names:
+        raise ValueError(f"The kernels must be one of {names}, not {highest!r}. See PADDLE_ORT_KERNELS.")
+    allowed = list(INSTRUCTION_SETS.values())[names.index(highest) :]
+    return next((item for item in allowed if processor_flags() >= set(item.flags.split())), None)
+
+
+@functools.cache
+def processor_flags() -> set[str]:
+    """Empty but on x86-64 Linux, the one system whose libraries we can write."""
+    if sys.platform == "linux" and platform.machine() == "x86_64":
+        with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as info:
+            return set(next((line for line in info if line.startswith("flags")), "").split())
+    return set()

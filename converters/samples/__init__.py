@@ -1,0 +1,1 @@
+"""Made-up inputs, for verification and for timing."""

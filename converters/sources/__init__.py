@@ -1,0 +1,1 @@
+"""Finding a model: files, folders and the hub."""

@@ -1,0 +1,1 @@
+"""The two stages that a model goes through in the worker."""

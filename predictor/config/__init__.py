@@ -1,0 +1,1 @@
+"""AnalysisConfig, with all the methods of Paddle's Config."""

@@ -1,0 +1,113 @@
+"""Everything that an AnalysisConfig decides, as plain data."""
+
+from __future__ import annotations
+
+import copy
+import os
+from dataclasses import dataclass, field, is_dataclass, replace
+from typing import TYPE_CHECKING, Any
+
+from converters.converted import ConvertedModel
+from converters.options import ConversionOptions, Target
+from converters.sources.files import Source
+from predictor.enums import PrecisionType
+from predictor.settings.cores import available_cores, default_threads
+
+if TYPE_CHECKING:
+    from predictor.settings.plan import Plan
+
+OPTIMIZATION_LEVELS = {"disable": 0, "basic": 1, "extended": 2, "all": 99}
+LOG_LEVELS = {"verbose": 0, "info": 1, "warning": 2, "error": 3, "fatal": 4}
+
+
+ShapeRange = tuple[list[int], list[int], list[int]]  # Smallest, largest and most usual.
+
+
+@dataclass
+class GpuSettings:
+    enabled: bool = False
+    device_id: int = 0
+    pool_mb: int = 100
+    memory_limit: int | None = None
+    stream: int | None = None
+    conv_search: str = "auto"
+    graphs: bool = True
+    tf32: bool = False
+    half: bool = False
+    half_io: bool = False
+    float32_ops: list[str] = field(default_factory=list)
+
+
+@dataclass
+class TensorRtSettings:
+    enabled: bool = False
+    workspace: int = 2**30
+    min_subgraph_size: int = 3
+    precision: PrecisionType = PrecisionType.Float32
+    optimization_level: int = 3
+    dla_core: int | None = None
+    cache_folder: str = ""
+    ranges: dict[str, ShapeRange] = field(default_factory=dict)
+    ranges_file: str = ""
+    collect: bool = False
+    tuned: bool = False
+    build_at_runtime: bool = False
+
+
+@dataclass
+class Settings:
+    source: Source | None = None
+    converted: ConvertedModel | None = None  # Made on another machine, to be used in place of the source.
+    conversion: ConversionOptions = field(default_factory=ConversionOptions)
+    fallback: bool = True
+    threads: int = 0  # 0: one for each core.
+    inter_op_threads: int = 0
+    parallel: bool = False
+    optimization_level: str = "all"
+    log_level: str = "fatal"
+    profile_prefix: str | None = None
+    memory_budget: int = 128 * 2**20
+    openvino: str | None = None  # The precision, when OpenVINO is the provider.
+    plan: Plan | None = None
+    gpu: GpuSettings = field(default_factory=GpuSettings)
+    tensorrt: TensorRtSettings = field(default_factory=TensorRtSettings)
+    # The calls that mean something only to Paddle's Config, and the names of those that must be honoured.
+    paddle_calls: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = field(default_factory=list)
+    needs_paddle: list[str] = field(default_factory=list)
+
+    def copy(self) -> Settings:
+        """Shares the model's bytes and the samples, which never change."""
+        return _with_own_fields(self)
+
+    @property
+    def intra_op_threads(self) -> int:
+        """More threads than cores only wait for each other, and several clients ask for 10 on any machine."""
+        return min(self.threads, available_cores()) if self.threads else default_threads()
+
+    @property
+    def precision(self) -> str:
+        if self.plan or self.openvino:
+            return self.plan.precision if self.plan else str(self.openvino)
+        if self.gpu.enabled and self.tensorrt.enabled:
+            return ("fp32", "int8", "fp16", "bf16")[self.tensorrt.precision]
+        return "fp16" if self.gpu.enabled and self.gpu.half else "fp32"
+
+    @property
+    def target(self) -> Target | None:
+        """None for a provider or setting that wants the portable graph."""
+        gpu = self.gpu
+        if gpu.enabled and self.tensorrt.enabled:
+            return None
+        if gpu.enabled:
+            return Target("gpu", True, gpu.half_io, tuple(gpu.float32_ops)) if gpu.half else Target("gpu")
+        return None if self.openvino or self.optimization_level != "all" else Target("cpu")
+
+    def conversion_options(self) -> ConversionOptions:
+        interpreter = self.conversion.interpreter or os.environ.get("PADDLE_ORT_PYTHON") or None
+        return replace(self.conversion, interpreter=interpreter)
+
+
+def _with_own_fields(item: Any) -> Any:
+    if not is_dataclass(item) or isinstance(item, type | ConvertedModel):
+        return copy.copy(item)
+    return replace(item, **{name: _with_own_fields(value) for name, value in vars(item).items()})

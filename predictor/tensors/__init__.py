@@ -1,0 +1,1 @@
+"""Handles, what they hold, and whose inputs a run uses."""

@@ -1,0 +1,80 @@
+"""Model inputs and outputs as .npy and .npz files."""
+
+from __future__ import annotations
+
+import zipfile
+import zlib
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from converters.atomic_files import writing
+from converters.options import Feeds
+from predictor.errors import InputError
+from predictor.tensors import specs
+from predictor.tensors.specs import TensorSpec
+
+
+def read_inputs(arguments: Sequence[str], inputs: Sequence[TensorSpec]) -> Feeds:
+    """Each argument is NAME=FILE.npy, a .npy file for the next input, or an .npz file with the inputs' names."""
+    named: list[tuple[str, np.ndarray]] = []
+    unnamed: list[np.ndarray] = []
+    for argument in arguments:
+        name, _, rest = argument.partition("=")
+        name, path = (name, rest) if rest and not Path(argument).exists() else ("", argument)
+        arrays = _read(Path(path).expanduser())
+        if name and len(arrays) != 1:
+            raise InputError(f"{path} holds {len(arrays)} arrays, so it cannot be the one input {name!r}.")
+        for key, array in arrays.items():
+            key = name or key
+            is_positional = key.rstrip("0123456789") in ("", "arr_") and all(spec.name != key for spec in inputs)
+            if is_positional:
+                unnamed.append(array)
+            else:
+                named.append((key, array))
+    if len(dict(named)) < len(named):
+        raise InputError(f"An input is given twice among {[name for name, _ in named]}.")
+    waiting = [spec.name for spec in inputs if spec.required and spec.name not in dict(named)]
+    feeds = {
+        name: _cast(array, inputs[specs.find(inputs, name, "input")])
+        for name, array in [*named, *zip(waiting, unnamed)]
+    }
+    if len(unnamed) != len(waiting):
+        given = len(named) + len(unnamed)
+        raise InputError(f"The model's inputs are {[spec.name for spec in inputs]}, but the files hold {given} arrays.")
+    return feeds
+
+
+def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
+    """Like np.savez, but atomic, and for any names."""
+    with writing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.save(member, array.astype(str) if array.dtype == object else array, allow_pickle=False)
+
+
+def _read(path: Path) -> dict[str, np.ndarray]:
+    try:
+        # Mapped, so that a header which claims more than the file holds is refused rather than allocated.
+        loaded = np.load(path, mmap_mode="r", allow_pickle=False)
+        if isinstance(loaded, np.ndarray):
+            return {"": np.array(loaded)}
+        with loaded:
+            return {key: array for key, array in loaded.items() if isinstance(array, np.ndarray)}
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}.") from None
+    except (ValueError, EOFError, MemoryError, zipfile.BadZipFile, zlib.error):
+        raise InputError(
+            f"{path} is not a whole .npy or .npz file of plain arrays. Write it with numpy.save."
+        ) from None
+
+
+def _cast(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
+    """NumPy's default float64 and int64 are how most files get saved. Integers for floats may be a raw image."""
+    if spec.dtype is not None and array.dtype != spec.dtype:
+        both_floats = array.dtype.kind == spec.dtype.kind == "f"
+        both_whole = array.dtype.kind in "biu" and spec.dtype.kind in "biu"
+        if both_floats or (both_whole and np.array_equal(array.astype(spec.dtype), array)):
+            array = array.astype(spec.dtype)
+    return spec.accept(array)

@@ -1,0 +1,51 @@
+import numpy as np
+import pytest
+
+from predictor import OutOfMemoryError, PrecisionType
+from predictor.engines.gpu import driver
+from tests.models import dense_answer, load, through_handles, trained
+from tests.oracle import assert_same, floats, paddle_outputs
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not driver.usable_devices(), reason="needs an NVIDIA GPU")]
+GPU = ("enable_use_gpu", 100, 0)
+
+
+@pytest.mark.parametrize("name", ["det", "rec"])
+def test_changing_and_repeating_shapes_give_paddles_answer(name):
+    model = load(trained(name), GPU)
+    for width in (96, 320, 160, 224, *[128] * 8):
+        image = floats(1, 3, 48 if name == "rec" else 64, width, seed=np.random.randint(99))
+        np.testing.assert_allclose(model.run([image])[0], paddle_outputs(trained(name), {"x": image})[0], atol=1e-4)
+    assert model.engine._replayer._graphs, model.engine._replayer.failure
+
+
+@pytest.mark.parametrize("own_stream", [False, True])
+def test_torch_tensors_stay_on_the_device(dense, own_stream):
+    torch = pytest.importorskip("torch")
+    model = load(dense, GPU, *[("set_exec_stream", stream := torch.cuda.Stream())] * own_stream)
+    with torch.cuda.stream(stream):
+        x = torch.ones(2**20, 4, device="cuda").cumprod(1) * 2
+        result = torch.from_dlpack(model.run([x])[0])
+    assert result.is_cuda
+    np.testing.assert_allclose(result[-1].cpu(), dense_answer(np.full(4, 2)), atol=1e-4)
+
+
+def test_memory(convnet):
+    model = load(convnet, GPU, ("set_gpu_memory_limit", 1024))
+    with pytest.raises(OutOfMemoryError):
+        model.run([floats(1, 3, 4000, 4000)])
+    model.run([floats(1, 3, 800, 800)])
+    assert model.try_shrink_memory(0) > 200e6
+
+
+def test_half(convnet):
+    image = floats(2, 3, 32, 32)
+    (result,) = through_handles(load(convnet, (*GPU, PrecisionType.Half)), image)
+    np.testing.assert_allclose(result, paddle_outputs(convnet, {"x0": image})[0], rtol=0.02, atol=1e-3)
+
+
+def test_tensorrt(convnet):
+    if not any(driver.tensorrt_version()):
+        pytest.skip("needs TensorRT")
+    image = floats(2, 3, 32, 32)
+    assert_same(load(convnet, GPU, "enable_tensorrt_engine").run([image]), paddle_outputs(convnet, {"x0": image}))
