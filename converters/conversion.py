@@ -15,7 +15,7 @@ from converters.report import ConversionReport
 from converters.sources.files import OnnxSource, PaddleSource, Source
 from converters.worker.jobs import Job, run_job
 
-_GRAPH_PACKAGES = ("onnx", "onnx_ir")
+_GRAPH_PACKAGES = ("onnx", "onnx_ir", "llvmlite", "elftools")
 
 
 def convert(source: PaddleSource, options: ConversionOptions, target: Target | None = None) -> ConvertedModel:
@@ -42,7 +42,7 @@ def specialise_onnx(source: OnnxSource, options: ConversionOptions, target: Targ
     if specialised := entries.load(target):
         return specialised
     if not options.interpreter and not all(map(importlib.util.find_spec, _GRAPH_PACKAGES)):
-        return ConvertedModel(ConversionReport(rewrite_failure=f"they need {' and '.join(_GRAPH_PACKAGES)}"))
+        return ConvertedModel(ConversionReport(rewrite_failure=f"they need {', '.join(_GRAPH_PACKAGES)}"))
     return entries.build(target, lambda: _specialise(source, options, target))
 
 

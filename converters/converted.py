@@ -32,18 +32,31 @@ def is_read_rather_than_mapped(copied_bytes: int) -> bool:
     return copied_bytes <= _SMALL_BYTES
 
 
+@dataclass(frozen=True)
+class Kernels:
+    """The machine code of a graph's regions."""
+
+    instruction_set: str
+    library: bytes
+    regions: list[list[list[str]]]  # For each layer: the operator that it came from, and its kind of kernel.
+
+    def __str__(self) -> str:
+        return f"{self.instruction_set}, {sum(map(len, self.regions))} layers in {len(self.regions)} regions"
+
+
 @dataclass
 class ConvertedModel:
     report: ConversionReport
     graph: Buffer = b""  # Empty unless the report is truthy.
     weights: Buffer = b""  # The large tensors, as ONNX external data: a protobuf cannot pass 2 GB.
     copied_bytes: int = 0  # Of those, what each session rearranges into a copy of its own.
+    kernels: Kernels | None = None
     source_digest: str = ""
     is_repeatable: bool = True  # A crash or a time limit may not recur, so it is not cached.
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         weights = pickle.PickleBuffer(self.weights) if protocol >= 5 else bytes(self.weights)  # The first is no copy.
-        return ConvertedModel, (self.report, bytes(self.graph), weights, self.copied_bytes)
+        return ConvertedModel, (self.report, bytes(self.graph), weights, self.copied_bytes, self.kernels)
 
 
 def aligned_buffer(size: int) -> memoryview:

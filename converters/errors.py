@@ -30,3 +30,7 @@ class Decline(Exception):
 
 class ChildDiedError(RuntimeError):
     """A child process crashed, or ran past its time limit, before it answered."""
+
+
+class KernelsRefusedError(RuntimeError):
+    """The system did not load a model's kernels."""

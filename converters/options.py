@@ -18,12 +18,13 @@ class Target:
     """What a portable graph is specialised for."""
 
     device: Device
+    instruction_set: str = ""  # Of a CPU's kernels.
     half: bool = False
     half_io: bool = False
     float32_ops: tuple[str, ...] = ()  # Paddle operators that `half` leaves alone.
 
     def __str__(self) -> str:
-        return f"{self.device}, float16" if self.half else self.device
+        return f"{self.device}, float16" if self.half else self.instruction_set or self.device
 
 
 @dataclass(frozen=True)

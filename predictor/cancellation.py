@@ -8,8 +8,10 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
+import numpy as np
 import onnxruntime as ort
 
+from converters.runtime import control
 from predictor.errors import RunCancelledError, RunError, RunTimeoutError
 
 T = TypeVar("T")
@@ -26,19 +28,29 @@ def report_to(outcomes: queue.SimpleQueue[Any], work: Callable[..., Any], *args:
 class Cancellation:
     """Give one to `run(..., cancellation=...)`, and call `cancel()` from any thread. It stays cancelled."""
 
-    __slots__ = ("interrupt", "options", "reason")
+    __slots__ = ("_words", "interrupt", "options", "reason")
 
     def __init__(self) -> None:
         self.options = ort.RunOptions()
         self.options.log_severity_level = 4  # A failure is raised; it need not be logged too.
+        self._words: dict[int, np.ndarray] = {}  # For our kernels, by the number of threads.
         self.reason: RunError | None = None
         self.interrupt: Callable[[], None] | None = None  # For an engine that cannot watch `options`.
 
     def cancel(self, reason: RunError | None = None) -> None:
         self.reason = self.reason or reason or RunCancelledError("The run was cancelled.")
         self.options.terminate = True
+        for words in list(self._words.values()):
+            words[control.CANCELLED] = 1
         if interrupt := self.interrupt:
             interrupt()
+
+    def control_words(self, threads: int, timers: int = 0) -> np.ndarray:
+        """The input by which our kernels see a cancellation in mid-run."""
+        if (words := self._words.get(threads)) is None or timers:
+            words = self._words[-threads if timers else threads] = control.control_words(threads, timers=timers)
+            words[control.CANCELLED] |= self.reason is not None
+        return words
 
     def on_interrupt(self, work: Callable[..., T], *args: Any) -> T:
         """Calls `work`, and cancels on Ctrl-C. Python handles a signal only while its main thread is free."""

@@ -27,7 +27,8 @@ from converters.graph.builder import Builder, Var
 from converters.graph.nodes import OPSET
 from converters.paddle_model.legacy.translation import program_version
 from converters.paddle_model.program import Json, Op, TensorType, Type, Value, VectorType, fetch_json, op_json, tagged
-from converters.worker.isolation import isolated, memory_files
+from converters.runtime.memory_files import memory_files
+from converters.worker.isolation import isolated
 
 # paddle2onnx reads operands made by these as compile-time constants, and some of its mappers insist on that.
 LITERALS = ("full", "full_int_array")

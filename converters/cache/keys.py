@@ -16,7 +16,7 @@ from converters import __name__ as converters_name
 from converters.options import ConversionOptions, Target
 from converters.sources.files import file_digest
 
-_DISTRIBUTIONS = ("paddlepaddle", "paddle2onnx-", "onnx-", "onnx_ir-", "onnxruntime", "numpy-")
+_DISTRIBUTIONS = ("paddlepaddle", "paddle2onnx-", "onnx-", "onnx_ir-", "onnxruntime", "numpy-", "llvmlite-")
 _START_SECONDS = 60
 
 

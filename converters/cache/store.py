@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from converters.atomic_files import PARTIAL_PREFIX, writing
-from converters.converted import ALIGNMENT, ConvertedModel, aligned_buffer, is_read_rather_than_mapped
+from converters.converted import ALIGNMENT, ConvertedModel, Kernels, aligned_buffer, is_read_rather_than_mapped
 from converters.report import ConversionReport
 
 DEFAULT_LIMIT_MB = 4096
@@ -22,7 +22,7 @@ _CHECKSUM_BYTES = 4
 _ABANDONED_SECONDS = 3600
 _PARTIAL = f"{PARTIAL_PREFIX}*/*.entry"
 
-# An entry is: a line of JSON padded to ALIGNMENT, the weights, the graph, and a CRC-32 of all that.
+# An entry is: a line of JSON padded to ALIGNMENT, the weights, the graph, any kernels, and a CRC-32 of all that.
 
 
 @dataclass(frozen=True)
@@ -80,16 +80,22 @@ def load(key: str) -> ConvertedModel | None:
         return None
     with contextlib.suppress(OSError):
         os.utime(path)
-    split = len(line) + header["weights"]
-    graph, weights = data[split:-_CHECKSUM_BYTES], data[len(line) : split]
-    model = ConvertedModel(ConversionReport.from_dict(header["report"]), graph, weights, header["copied"])
+    graph_start = len(line) + header["weights"]
+    graph_end = graph_start + header["graph"]
+    model = ConvertedModel(ConversionReport.from_dict(header["report"]), copied_bytes=header["copied"])
+    model.weights, model.graph = data[len(line) : graph_start], data[graph_start:graph_end]
+    if header["kernels"]:
+        model.kernels = Kernels(library=bytes(data[graph_end:-_CHECKSUM_BYTES]), **header["kernels"])
     return model if header["key"] == key else None
 
 
 def store(key: str, model: ConvertedModel, source: str, target: str) -> None:
     header = {"key": key, "source": source, "target": target, "report": model.report.to_dict()}
-    line = json.dumps(header | {"weights": len(model.weights), "copied": model.copied_bytes}).encode()
+    kernels = model.kernels and {"instruction_set": model.kernels.instruction_set, "regions": model.kernels.regions}
+    sizes = {"weights": len(model.weights), "graph": len(model.graph), "copied": model.copied_bytes}
+    line = json.dumps({**header, **sizes, "kernels": kernels}).encode()
     parts = [line + b" " * (-(len(line) + 1) % ALIGNMENT) + b"\n", model.weights, model.graph]
+    parts += [model.kernels.library] if model.kernels else []
     room = size_limit() - sum(map(len, parts)) - _CHECKSUM_BYTES
     if room < 0:
         return

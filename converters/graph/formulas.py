@@ -7,7 +7,7 @@ import functools
 import itertools
 import math
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
 _MAX_TERMS = 16  # A longer polynomial becomes one symbol, so that formulas stay small.
@@ -121,18 +121,38 @@ def _symbol_grows(symbol: Symbol) -> bool:
 
 
 def evaluate(size: Size, value_of: Callable[[Symbol], int]) -> int:
-    """`value_of` gives the unknowns."""
-    known: dict[Symbol, int] = {}
+    return evaluator(value_of)(size)
 
-    def of_symbol(symbol: Symbol) -> int:
-        if symbol not in known:
-            known[symbol] = symbol.function(*map(of_size, symbol.operands)) if symbol.function else value_of(symbol)
-        return known[symbol]
 
-    def of_size(size: Size) -> int:
-        return sum(n * math.prod(map(of_symbol, factors)) for factors, n in terms_of(size).items())
+def evaluator(
+    value_of: Callable[[Symbol], Any], functions: Mapping[Any, Callable[..., Any]] | None = None
+) -> Callable[[Size], Any]:
+    """`value_of` gives the unknowns. With `functions` by name, they may be anything that adds and multiplies."""
 
-    return of_size(size)
+    @functools.cache
+    def of_symbol(symbol: Symbol) -> Any:
+        if symbol.function is None:
+            return value_of(symbol)
+        return (functions[symbol.name] if functions else symbol.function)(*map(of_size, symbol.operands))
+
+    @functools.cache
+    def of_size(size: Size) -> Any:
+        terms = sorted(terms_of(size).items(), key=lambda term: [symbol.order for symbol in term[0]])
+        return sum(math.prod(map(of_symbol, factors), start=n) for factors, n in terms)
+
+    return of_size
+
+
+def needed_unknowns(size: Size) -> Iterator[Symbol]:
+    """Those that evaluating it asks for."""
+    seen, pending = set(), [size]
+    while pending:
+        for symbol in (symbol for factors in terms_of(pending.pop()) for symbol in factors if symbol not in seen):
+            seen.add(symbol)
+            if symbol.function is None:
+                yield symbol
+            else:
+                pending += symbol.operands
 
 
 def exact_quotient(size: Size, divisor: Size) -> Size | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 from onnx_ir.passes.common import DeduplicateHashedInitializersPass
@@ -22,6 +22,13 @@ def all_graphs(graph: ir.Graph) -> Iterator[ir.Graph]:
             yield from all_graphs(inner)
 
 
+def read_by(node: ir.Node) -> list[ir.Value]:
+    """Its operands, and the values that its subgraphs take from around it."""
+    inner = [raw for graph in subgraphs(node) for raw in graph.all_nodes()]
+    own = {value for raw in inner for value in raw.outputs}
+    return [value for raw in (node, *inner) for value in raw.inputs if value is not None and value not in own]
+
+
 def insert_after(graph: ir.Graph, value: ir.Value, added: list[ir.Node]) -> None:
     if producer := value.producer():
         graph.insert_after(producer, added)
@@ -29,16 +36,14 @@ def insert_after(graph: ir.Graph, value: ir.Value, added: list[ir.Node]) -> None
         graph.insert_before(graph[0], added)
 
 
-def read_by(node: ir.Node) -> list[ir.Value]:
-    """Its operands, and those of the nodes inside it."""
-    nested = [inner for graph in subgraphs(node) for inner in graph.all_nodes()]
-    return [value for reader in (node, *nested) for value in reader.inputs if value is not None]
+def prune(graph: ir.Graph, keeping: Iterable[ir.Value] = ()) -> None:
+    """Removes the nodes that neither an output nor one of those values depends on.
 
-
-def prune(graph: ir.Graph) -> None:
-    """Removes the nodes that no output depends on. Unlike onnx-ir's pass, it frees what their subgraphs read."""
+    Unlike onnx-ir's pass, it also frees what their subgraphs read.
+    """
+    kept = set(keeping)
     for node in reversed(graph):
-        if any(output.uses() or output.is_graph_output() for output in node.outputs):
+        if any(output.uses() or output.is_graph_output() or output in kept for output in node.outputs):
             for inner in subgraphs(node):
                 prune(inner)
             continue

@@ -13,6 +13,7 @@ from converters.atomic_files import writing
 from converters.converted import ALIGNMENT, WEIGHTS_FILE, Buffer, ConvertedModel, aligned_buffer
 from converters.graph.nodes import onnx_dtype
 from converters.report import ConversionReport
+from converters.runtime.control import OP_TYPE
 
 _INLINE_BYTES = 1024  # ONNX Runtime reads shapes and the like from the graph itself.
 MAX_PROTOBUF_BYTES = 2**31 - 2**20
@@ -41,7 +42,7 @@ def pack(model: ir.Model, report: ConversionReport) -> ConvertedModel:
 
 
 def _rearranges(node: ir.Node) -> bool:
-    return node.op_type != "Gather"
+    return node.op_type not in ("Gather", OP_TYPE)
 
 
 def unpack(graph: Buffer, weights: Buffer) -> ir.Model:

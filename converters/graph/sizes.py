@@ -87,6 +87,8 @@ class Analysis:
             if shape is None and value.shape is not None:
                 deciding = [size for x in _read_by(raw) for size in (*(self.shape(x) or ()), *(self.items(x) or ()))]
                 shape = [formulas.unknown((value, axis), *deciding) for axis in range(len(value.shape))]
+            if shape is not None:
+                shape = [_measurable(size, value, axis) for axis, size in enumerate(shape)]
             is_list = shape is not None and len(shape) <= 1 and not checked_by(raw)
             items = _attempt(_ITEMS.get(node.op_type), node) if is_list else None
             value.meta[self._key] = (shape, items)
@@ -175,6 +177,16 @@ def _is_shape_of(sizes: ir.Value, x: ir.Value) -> bool:
     return items is not None and items == _shared.shape(x)
 
 
+def _measurable(size: Size, value: ir.Value, axis: int) -> Size:
+    """So that every unknown in a shape is named after a value and an axis, where a run can find it."""
+    from_data = {symbol for symbol in formulas.unknowns_in(size) if symbol.least < 0}
+    return (
+        formulas.unknown((value, axis), size)
+        if from_data and from_data.intersection(formulas.needed_unknowns(size))
+        else size
+    )
+
+
 def _read_by(node: ir.Node) -> Iterator[ir.Value]:
     yield from (value for value in node.inputs if value is not None)
     if node.op_type == "If":
@@ -226,9 +238,15 @@ def _resize(node: Operation, _: int) -> Sizes:
     if 3 in node.given:
         return [node.parts(3)[axis] for axis in range(len(node.shape()))]
     return [
-        size * int(scale) if scale % 1 == 0 else node.unknown(axis, size)
+        _scaled(size, scale) or node.unknown(axis, size)
         for axis, (size, scale) in enumerate(zip(node.shape(), node.numbers(2), strict=True))
     ]
+
+
+def _scaled(size: Size, scale: float) -> Size | None:
+    """None unless float32 surely rounds as whole numbers do."""
+    times, divisor = scale.as_integer_ratio()
+    return floor_quotient(size * times, divisor) if 1 in (times, divisor) else None
 
 
 def _reshape(node: Operation, _: int) -> Sizes:

@@ -20,8 +20,9 @@ from converters.errors import ModelError, ModelNotFoundError
 from converters.paddle_model.legacy import translation
 from converters.paddle_model.program import Json, Program, TensorType, Type, parse_program
 from converters.paddle_model.weights import read_weights, tensor_type
+from converters.runtime.memory_files import memory_files
 from converters.sources.files import PaddleSource, reject_placeholder
-from converters.worker.isolation import isolated, memory_files
+from converters.worker.isolation import isolated
 
 
 @dataclass

@@ -15,7 +15,6 @@ from converters.rewrites import (
     attention,
     branches,
     cuda,
-    linear,
     one_dimensional,
     selection,
     shapes,
@@ -34,13 +33,12 @@ def stages(device: Device | None) -> list[Stage]:
         one_dimensional.RULES,
         # A scale between two convolutions is free in the first, and not always in the second.
         [*affine.RULES, branches.merge_parallel_convs],
-        [affine.fold_into_next_conv, *(upsampling.RULES if on_cpu else [])],
+        [affine.fold_into_next_conv, *([*upsampling.RULES, affine.fold_into_previous_conv] if on_cpu else [])],
         [cuda.pointwise_conv_as_matmul] if on_gpu else [],
         shapes.RULES,
         [selection.pick_token_early],
-        # These use ONNX Runtime's own operators, or hide a pattern that other runtimes look for.
-        [attention.fuse_attention, shapes.merge_transposes] if device else [],
-        [linear.linear_as_gemm, activations.softmax_over_planes, shapes.widen_scalar] if on_cpu else [],
+        [attention.fuse_attention, shapes.merge_transposes] if on_gpu else [],
+        [activations.softmax_over_planes, shapes.widen_scalar] if on_cpu else [],  # For what our kernels leave.
         Pass("share_sizes", shapes.share_sizes),
         [zero_denormal_weights],  # After everything that multiplies weights, which makes new ones.
     ]

@@ -89,6 +89,29 @@ def _is_cubic_term(term: Var, x: Var) -> bool:
     return cubed and _close((number, 0.044715))
 
 
+@rule("Div")
+def recognize_layer_norm(g: Builder, node: Node) -> Var | None:
+    """(x - mean) / sqrt(mean of its square + epsilon), over the last axis. Exporters before opset 17 spell it so."""
+    centring, root = maker(node[0], "Sub", shared=True), maker(node[1], "Sqrt")
+    total = root and maker(root[0], "Add")
+    if not centring or not total or not is_float32(node.out) or not (features := node.out.shape[-1]):
+        return None
+    epsilon, square = total.const(1), maker(_averaged(total[0]), "Mul")
+    if epsilon is None or epsilon.size != 1 or not square or not same(_averaged(centring[1]), centring[0]):
+        return None
+    if not same(square[0], node[0]) or not same(square[1], node[0]):
+        return None
+    return g.LayerNormalization(centring[0], np.ones(features, np.float32), epsilon=float(epsilon.item()))
+
+
+def _averaged(x: Var) -> Var | None:
+    """What `x` is the mean of, over the last axis."""
+    mean = maker(x, "ReduceMean")
+    if not mean or (axes := mean.const(1)) is None or not mean.attrs.get("keepdims", 1):
+        return None
+    return mean[0] if (axes.ravel() % x.rank).tolist() == [x.rank - 1] else None
+
+
 @rule("Add")
 def merge_residual_gate(g: Builder, node: Node) -> Var | None:
     """x + x * gate = x * (gate + 1), where the gate is one number for each channel."""
@@ -120,4 +143,4 @@ def square_as_product(g: Builder, node: Node) -> Var | None:
     return node[0] * node[0] if is_square and is_float32(node.out) and node[0].rank == node.out.rank else None
 
 
-RULES = [recognize_hard_swish, recognize_gelu, merge_residual_gate, square_as_product]
+RULES = [recognize_layer_norm, recognize_hard_swish, recognize_gelu, merge_residual_gate, square_as_product]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from converters.graph.builder import Builder, Var
-from converters.graph.kinds import AFFINE
+from converters.graph.kinds import AFFINE, ARITHMETIC
 from converters.graph.matching import Node, is_float32, maker, rule, users
 
 
@@ -100,6 +100,32 @@ def fold_into_next_conv(g: Builder, conv: Node) -> Var | None:
     return _with_weights(conv, x, _scaled(kernel, scale, grouped, (groups, 1, -1, 1)), bias + gained)
 
 
+@rule(*ARITHMETIC)
+def fold_into_layer_norm(g: Builder, node: Node) -> Var | None:
+    affine = as_affine(node, -1)
+    norm = affine and maker(affine.x, "LayerNormalization")
+    if not affine or not norm or norm.attrs.get("axis", -1) != -1 or (scale := norm.const(1)) is None:
+        return None
+    if (shift := np.zeros(1) if norm.optional(2) is None else norm.const(2)) is None:
+        return None
+    parameters = np.broadcast_arrays(scale * affine.scale, shift * affine.scale + affine.bias)
+    return norm.on(norm[0], *(values.astype(np.float32) for values in parameters))
+
+
+@rule("Conv")
+def fold_padding_into_conv(g: Builder, conv: Node) -> Var | None:
+    pad = maker(conv[0], "Pad")
+    if not pad or (amounts := pad.const(1)) is None or pad.optional(3) is not None or "auto_pad" in conv.attrs:
+        return None
+    value = np.zeros(1) if pad.optional(2) is None else pad.const(2)
+    amounts = amounts.reshape(2, -1)
+    if pad.attrs.get("mode", "constant") != "constant" or value is None or value.any():
+        return None
+    if amounts[:, :2].any() or amounts.min() < 0:
+        return None
+    return conv.on(pad[0], pads=(amounts[:, 2:].ravel() + conv.attrs.get("pads", 0)).tolist())
+
+
 @rule("GlobalAveragePool", "AveragePool")
 def pool_before_affine(g: Builder, pool: Node) -> Var | None:
     """An average commutes with an affine map, which then has less to do, or a convolution to fold into."""
@@ -165,4 +191,10 @@ def _with_weights(conv: Node, x: Var, kernel: np.ndarray, bias: np.ndarray) -> V
     return conv.on(x, conv[1] if unchanged else kernel, bias.astype(np.float32))
 
 
-RULES = [fold_into_previous_conv, fold_into_previous_matmul, pool_before_affine]
+RULES = [
+    fold_into_previous_conv,
+    fold_into_previous_matmul,
+    fold_into_layer_norm,
+    fold_padding_into_conv,
+    pool_before_affine,
+]

@@ -1,4 +1,4 @@
-"""Recognises attention, and gives it a faster form."""
+"""Recognises attention, and gives it to CUDA as one node."""
 
 from __future__ import annotations
 
@@ -12,7 +12,6 @@ from converters.graph.builder import Builder, Var
 from converters.graph.matching import Node, is_float32, maker, rule, size_of
 from converters.graph.sizes import Size, items_of
 from converters.rewrites.affine import as_affine
-from converters.rewrites.linear import as_linear
 
 _ADJUSTING = {"Add": (0, 1), "Sub": (0,), "Where": (1, 2), "Reshape": (0,)}  # The operands that may be scores.
 _MAX_ADJUSTMENTS = 5
@@ -54,6 +53,15 @@ class _Attention(NamedTuple):
         return len(kinds) == 1
 
 
+def _as_linear(x: Var) -> tuple[Node, np.ndarray, np.ndarray] | None:
+    """The product, the weight and the bias of the layer that makes `x`."""
+    shift = as_affine(maker(x, "Add", shared=True), -1)
+    product = maker(shift.x if shift else x, "MatMul", shared=True)
+    if not product or (weight := product.const(1)) is None or weight.ndim != 2 or not is_float32(x):
+        return None
+    return product, weight, np.broadcast_to(shift.bias if shift else 0, weight.shape[1]).astype(np.float32)
+
+
 def _without_scale(x: Var) -> tuple[Var, float]:
     scale = 1.0
     while (step := as_affine(maker(x, "Mul", "Div"))) and step.scale.size == 1:
@@ -88,7 +96,7 @@ def _heads(x: Var, axes: list[int]) -> _Heads | None:
             axes = [axis + (axis >= dropped) for axis in axes] + [dropped]
         elif factor == 1:
             return None
-    linear, target = as_linear(split[0]), items_of(split[1].value)
+    linear, target = _as_linear(split[0]), items_of(split[1].value)
     if not linear or not target or split[0].rank != 3 or axes != ([0, 2, 1, 3] if part is None else [0, 3, 1, 4, 2]):
         return None
     product, weight, bias = linear

@@ -5,32 +5,48 @@ from __future__ import annotations
 import numpy as np
 
 from converters.graph.builder import Builder, Var
-from converters.graph.kinds import ACTIVATIONS
-from converters.graph.matching import Node, maker, rule
+from converters.graph.kinds import ACTIVATIONS, ARITHMETIC, UNARY
+from converters.graph.matching import Node, is_float32, maker, rule, same
 from converters.rewrites.affine import is_padded, weights_of
 
 
 @rule("ConvTranspose")
-def transposed_conv_as_pointwise(g: Builder, node: Node) -> Var | None:
-    """With windows that do not overlap, it is a 1x1 convolution whose channels are then spread out in space."""
+def transposed_conv_by_phases(g: Builder, node: Node) -> Var | None:
+    """Each place in a cell of stride x stride results is an ordinary convolution, and the cells are then spread out."""
     weights, attrs = weights_of(node), node.attrs
-    if not weights or weights[0].ndim != 4 or is_padded(node) or attrs.get("group", 1) != 1:
+    if not weights or weights[0].ndim != 4 or attrs.get("auto_pad", "NOTSET") != "NOTSET" or "output_shape" in attrs:
         return None
-    kernel, bias = weights
-    size = kernel.shape[2]
-    plain = set(attrs.get("dilations", [1])) == {1} and not any(attrs.get("output_padding", ()))
-    if not plain or "output_shape" in attrs or {*kernel.shape[2:], *attrs.get("strides", [1])} != {size} or size == 1:
+    (kernel, bias), groups, (stride, other) = weights, attrs.get("group", 1), attrs.get("strides", [1, 1])
+    pads, extra = attrs.get("pads", [0] * 4), attrs.get("output_padding", [0, 0])
+    if stride != other or set(attrs.get("dilations", [1])) != {1} or min(kernel.shape[2:]) < stride:
         return None
-    pointwise = kernel.transpose(2, 3, 1, 0).reshape(-1, len(kernel), 1, 1)
-    spread = g.Conv(node[0], np.ascontiguousarray(pointwise), np.tile(bias, size * size).astype(np.float32))
-    return g.DepthToSpace(spread, blocksize=size, mode="DCR")
+    # The result must be whole cells: as many as the input has pixels, plus these.
+    spare = [size - stride - pads[axis] - pads[axis + 2] + extra[axis] for axis, size in enumerate(kernel.shape[2:])]
+    if any(count % stride for count in spare):
+        return None
+    kernel = kernel.reshape(groups, -1, *kernel.shape[1:]).swapaxes(1, 2).reshape(len(bias), -1, *kernel.shape[2:])
+    phases = []
+    for places in np.ndindex(stride, stride):
+        firsts = [(place + pad) % stride for place, pad in zip(places, pads)]
+        taps = kernel[:, :, firsts[0] :: stride, firsts[1] :: stride][:, :, ::-1, ::-1]
+        before = [count - 1 - (place + pad) // stride for count, place, pad in zip(taps.shape[2:], places, pads)]
+        after = [count - 1 - first + more // stride for count, first, more in zip(taps.shape[2:], before, spare)]
+        phases.append((np.ascontiguousarray(taps), before + after))
+    if min(min(padding) for _, padding in phases) < 0:
+        return None
+    if groups == 1 and len({(taps.shape, *padding) for taps, padding in phases}) == 1:
+        phases, bias = [(np.concatenate([taps for taps, _ in phases]), phases[0][1])], np.tile(bias, len(phases))
+    cells = [g.Conv(node[0], taps, bias.astype(np.float32), pads=padding, group=groups) for taps, padding in phases]
+    return g.DepthToSpace(g.Concat(*cells, axis=1), blocksize=stride, mode="DCR") if stride > 1 else cells[0]
 
 
-@rule(*ACTIVATIONS)
+@rule(*UNARY, *ARITHMETIC)
 def activate_before_spreading(g: Builder, node: Node) -> Var | None:
-    """So that the activation fuses with the convolution before."""
-    spread = maker(node[0], "DepthToSpace")
-    return spread.on(node.on(spread[0])) if spread else None
+    """So that it fuses with the convolution before. Its other operands must be single numbers."""
+    tensors = [x for x in node.inputs if x is not None and (x.const is None or x.const.size > 1 or x.rank > 4)]
+    if len(tensors) != 1 or not (spread := maker(tensors[0], "DepthToSpace")) or not is_float32(node.out):
+        return None
+    return spread.on(node.on(*(spread[0] if same(x, tensors[0]) else x for x in node.inputs)))
 
 
 @rule("DepthToSpace")
@@ -55,4 +71,4 @@ def spread_once(g: Builder, outer: Node) -> Var | None:
     return outer.on(activation.on(x) if activation else x, blocksize=first * second)
 
 
-RULES = [transposed_conv_as_pointwise, activate_before_spreading, spread_once]
+RULES = [transposed_conv_by_phases, activate_before_spreading, spread_once]

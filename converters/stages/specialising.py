@@ -7,6 +7,7 @@ import copy
 import gc
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 
 import numpy as np
 
@@ -16,9 +17,11 @@ from converters.graph import graphs, onnx_files
 from converters.graph.builder import Builder
 from converters.graph.nodes import placeholder
 from converters.graph.packing import pack
+from converters.kernels.compiler import compile_regions
 from converters.options import ConversionOptions, Target
 from converters.precision import half
 from converters.rewrites import rewrite
+from converters.runtime.instruction_sets import INSTRUCTION_SETS
 from converters.sources.files import OnnxSource
 from converters.verification.against_portable import Edit, compare_with_portable
 from converters.verification.ort_runner import OrtRunner
@@ -86,5 +89,6 @@ class _Specialisation:
             half.to_half(graph, target.float32_ops, emulate)
         if target.half_io and not emulate:
             half.with_half_edges(graph)
+        kernels = compile_regions(graph, INSTRUCTION_SETS[target.instruction_set]) if target.instruction_set else None
         graphs.finish(graph)
-        return pack(model, report)
+        return replace(pack(model, report), kernels=kernels)

@@ -21,11 +21,14 @@ from converters.samples import probes
 from converters.samples.inputs import Input, kind_by_name, recorded_probes
 from converters.verification.ort_runner import OrtRunner, RunFailed
 
+Arrays = list[np.ndarray]
 Edit = Callable[[ir.Graph], None]
 
 _PROBE_SECONDS = 20  # A made-up input can keep a loop from ever ending.
 _TRIES_FOR_FINITE = 3
 _LOOK_BACK = 8
+# Threads, and how far the limits shrink: whole tensors, shares of them, and the bands and rings of large inputs.
+_PLANS = ((1, 0), (2, 3), (3, 7), (1, 7))
 
 
 def compare_with_portable(
@@ -70,7 +73,7 @@ class _Check:
         known = [probes.with_shapes(recorded.inputs, shapes) for shapes in recorded.shapes]
         return list(map(itertools.chain, known, guesses)) or guesses
 
-    def first_accepted(self, series: Iterator[Feeds]) -> tuple[Feeds, list[np.ndarray]] | None:
+    def first_accepted(self, series: Iterator[Feeds]) -> tuple[Feeds, Arrays] | None:
         """With the portable graph's outputs, which are finite if a few tries can make them so."""
         found = []
         for feeds in series:
@@ -84,7 +87,7 @@ class _Check:
                 break
         return found[-1] if found else None
 
-    def difference(self, feeds: Feeds, want: list[np.ndarray]) -> Difference:
+    def difference(self, feeds: Feeds, want: Arrays) -> Difference:
         difference = self._compare(self._ours, self._reference, feeds, {}, want)
         if not difference.problem and not any(map(tolerance.proves_little, want)):
             return difference
@@ -96,13 +99,20 @@ class _Check:
                 return found
         return None
 
-    def _compare(
-        self, ours: OrtRunner, reference: OrtRunner, feeds: Feeds, given: Feeds, want: list[np.ndarray]
-    ) -> Difference:
-        got = ours.run(feeds | given, self._seconds)
+    def _compare(self, ours: OrtRunner, reference: OrtRunner, feeds: Feeds, given: Feeds, want: Arrays) -> Difference:
+        error = 0.0
+        for threads, shrink in _PLANS if ours.has_kernels else _PLANS[:1]:
+            got = ours.run(feeds | given, self._seconds, threads, shrink)
+            if (difference := self._judge(got, want, len(given), ours, reference, feeds)).problem:
+                return difference
+            error = max(error, difference.error)
+        return Difference(error)
 
+    def _judge(
+        self, got: Arrays, want: Arrays, inner_count: int, ours: OrtRunner, reference: OrtRunner, feeds: Feeds
+    ) -> Difference:
         def judge(sensitivities: list[float]) -> Difference:
-            error, outputs = 0.0, len(want) - len(given)
+            error, outputs = 0.0, len(want) - inner_count
             for position in (*range(outputs, len(want)), *range(outputs)):  # In the order in which they are computed.
                 rounded_by = [tolerance.HALF_PRECISION] if position in ours.half_precision_outputs else []
                 found = tolerance.compare(got[position], want[position], rounded_by, sensitivities[position])

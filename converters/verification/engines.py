@@ -25,11 +25,12 @@ from converters.paddle_model.program import (
     with_ops,
 )
 from converters.paddle_model.weights import write_weights
+from converters.runtime.memory_files import memory_files
 from converters.verification.inner_values import InnerValues
 from converters.verification.long_programs import FRESH_IDS, can_run_in_parts, run_in_parts
 from converters.verification.ort_runner import OrtRunner, RunFailed
 from converters.verification.unrolling import Unrolled, unroll
-from converters.worker.isolation import isolated, memory_files
+from converters.worker.isolation import isolated
 
 
 class Reference:

@@ -22,8 +22,8 @@ from converters.paddle_model.program import (
     top_block,
     with_ops,
 )
+from converters.runtime.memory_files import memory_files
 from converters.verification.dataflow import read_by
-from converters.worker.isolation import memory_files
 
 PART_LENGTH = 1000  # Operators.
 FRESH_IDS = 10**8

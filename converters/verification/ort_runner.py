@@ -13,6 +13,7 @@ from converters.converted import ConvertedModel
 from converters.graph import graphs
 from converters.graph.packing import unpack
 from converters.options import Feeds
+from converters.runtime import control
 from converters.worker.isolation import isolated
 
 _LARGE_BYTES = 2**27
@@ -35,12 +36,16 @@ class OrtRunner:
         options = runtime.quiet_options(libraries)
         if len(model.weights) > _LARGE_BYTES:  # Packing would be one more copy, and changes only the speed.
             options.add_session_config_entry("session.disable_prepacking", "1")
+        self.has_kernels = model.kernels is not None
+        if model.kernels:
+            control.register_kernels(options, model.kernels.library)
         self._session = runtime.open_session(model.graph, model.weights, options)
         self.output_names = [output.name for output in self._session.get_outputs()]
         self.half_precision_outputs = _outputs_after_float16(model) if half else set()
 
-    def run(self, feeds: Feeds, seconds: int) -> list[np.ndarray]:
-        """Complex outputs keep their last axis of 2."""
+    def run(self, feeds: Feeds, seconds: int, threads: int = 1, shrink: int = 0) -> list[np.ndarray]:
+        """Complex outputs keep their last axis of 2. Our kernels plan for `threads`, though one does all the work."""
+        feeds = feeds | {control.CONTROL_INPUT: control.control_words(threads, shrink)}
         try:
             return isolated(self._run, feeds, seconds=seconds)
         except Exception as error:

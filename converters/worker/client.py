@@ -17,8 +17,9 @@ from pathlib import Path
 from typing import IO, Any
 
 from converters.errors import ChildDiedError
+from converters.runtime.memory_files import memory_descriptor
 from converters.worker.channel import Channel
-from converters.worker.isolation import describe_exit, memory_descriptor, unwrap
+from converters.worker.isolation import describe_exit, unwrap
 
 IDLE_SECONDS = 15.0
 _SIGNAL_BASE = 128  # The worker exits with this plus the signal that killed its job.

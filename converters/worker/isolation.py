@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import faulthandler
 import os
 import pickle
 import signal
 import sys
-import tempfile
 import traceback
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 from converters.errors import ChildDiedError
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
-_MFD_CLOEXEC = 1
 
 
 def isolated(function: Callable[..., T], *args: Any, seconds: int = 0) -> T:
@@ -87,24 +83,3 @@ def bind_to_parent(parent: int) -> None:
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
-
-
-@contextlib.contextmanager
-def memory_files(files: dict[str, Any]) -> Iterator[Path]:
-    """A folder that shows each buffer under its name. On Linux only links touch the disk; the bytes stay in memory."""
-    with tempfile.TemporaryDirectory(prefix="paddle-ort-") as folder, contextlib.ExitStack() as stack:
-        for name, data in files.items():
-            path = Path(folder, name)
-            if sys.platform == "linux":
-                descriptor = memory_descriptor()
-                stack.callback(os.close, descriptor)
-                path.symlink_to(f"/proc/self/fd/{descriptor}")
-            path.write_bytes(data)
-        yield Path(folder)
-
-
-def memory_descriptor() -> int:
-    """Linux only. From libc, since some builds of Python, such as conda's, lack os.memfd_create."""
-    if (descriptor := ctypes.CDLL(None, use_errno=True).memfd_create(b"paddle-ort", _MFD_CLOEXEC)) < 0:
-        raise OSError(ctypes.get_errno(), "Cannot make a file in memory")
-    return descriptor

@@ -14,6 +14,7 @@ from converters.conversion import convert
 from converters.errors import ModelError
 from converters.options import CustomNode
 from converters.report import ConversionReport, Verification
+from converters.runtime.instruction_sets import best_instruction_set
 from converters.sources.files import PaddleSource, PathLike, find_model, from_buffers
 from predictor.config.gpu_methods import GpuConfigMethods
 from predictor.config.paddle_hints import PaddleConfigMethods
@@ -170,6 +171,11 @@ class AnalysisConfig(GpuConfigMethods, PaddleConfigMethods):
 
     def cpu_math_library_num_threads(self) -> int:
         return self.settings.threads or self.settings.intra_op_threads
+
+    def set_cpu_kernels(self, highest: str) -> None:
+        """The highest instruction set for our kernels: "avx512", "avx2", or "none" for ONNX Runtime's own."""
+        best_instruction_set(highest)
+        self.settings.kernels = highest
 
     def set_inter_op_num_threads(self, threads: int) -> None:
         """Operators run side by side, in the "parallel" execution mode."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnxruntime as ort
 
 from converters.conversion import convert, specialise_onnx
+from converters.converted import ConvertedModel
 from converters.report import ConversionReport
 from converters.sources.files import OnnxSource
 from predictor.engines.choice import load_engine
@@ -35,13 +36,15 @@ def _about_the_graph(settings: Settings) -> dict[str, str]:
         return {"backend": on_paddle, "because": f"only Paddle has {settings.needs_paddle}"}
     if isinstance(source, OnnxSource):
         load_engine(settings)
-        report = specialise_onnx(source, options, target).report if target else ConversionReport()
-        return {"verification": "skipped: it is an ONNX model already", "rewrites": _rewrites(report)}
-    if not (report := convert(source, options, target).report):
-        return {"backend": on_paddle, "because": str(report)}
-    verdict = report.verification
-    return {"verification": f"{verdict.status}: {verdict.detail}", "rewrites": _rewrites(report)}
+        model = specialise_onnx(source, options, target) if target else ConvertedModel(ConversionReport())
+        return {"verification": "skipped: it is an ONNX model already", **_about_speed(model)}
+    if not (model := convert(source, options, target)).report:
+        return {"backend": on_paddle, "because": str(model.report)}
+    verdict = model.report.verification
+    return {"verification": f"{verdict.status}: {verdict.detail}", **_about_speed(model)}
 
 
-def _rewrites(report: ConversionReport) -> str:
-    return f"left out: {report.rewrite_failure}" if report.rewrite_failure else str(sum(report.rewrites.values()))
+def _about_speed(model: ConvertedModel) -> dict[str, str]:
+    failure = model.report.rewrite_failure
+    rewrites = f"left out: {failure}" if failure else str(sum(model.report.rewrites.values()))
+    return {"rewrites": rewrites, "kernels": str(model.kernels or "ONNX Runtime's")}

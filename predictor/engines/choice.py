@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from converters.conversion import convert, specialise_onnx
-from converters.errors import ConversionError, ModelError
+from converters.errors import ConversionError, KernelsRefusedError, ModelError
 from converters.options import Target
 from converters.report import ConversionReport
+from converters.runtime.instruction_sets import NO_KERNELS
 from converters.sources.files import OnnxSource, PaddleSource
 from predictor.engines.engine import Engine
 from predictor.engines.onnx_runtime import Model, OrtEngine, explaining_failures
-from predictor.errors import DeviceError, FallbackWarning, warn, warn_of
+from predictor.errors import DeviceError, FallbackWarning, RewriteWarning, warn, warn_of
 from predictor.settings import Settings
 
 
 def load_engine(settings: Settings) -> Engine:
+    try:
+        return _load(settings)
+    except KernelsRefusedError as error:
+        if settings.converted:
+            raise DeviceError(f"The model came with kernels, but {error}. Call set_cpu_kernels('none').") from None
+        warn(f"Running without our kernels, which is slower: {error}", RewriteWarning)
+        return _load(replace(settings, kernels=NO_KERNELS))
+
+
+def _load(settings: Settings) -> Engine:
     source = settings.source
     assert source is not None
     if settings.gpu.enabled:

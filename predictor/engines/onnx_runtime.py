@@ -16,9 +16,9 @@ import onnxruntime as ort
 
 from converters import runtime
 from converters.converted import ConvertedModel
-from converters.errors import ModelError
+from converters.errors import KernelsRefusedError, ModelError
 from converters.report import ConversionReport
-from converters.runtime import forks
+from converters.runtime import control, forks
 from converters.sources.files import OnnxSource, PaddleSource, read_head, reject_placeholder
 from predictor.cancellation import Cancellation
 from predictor.engines.memory import arena, resident_bytes
@@ -55,6 +55,8 @@ def session_options(settings: Settings) -> ort.SessionOptions:
 def open_model(model: Model, settings: Settings, providers: Sequence[Any] = (runtime.CPU,)) -> ort.InferenceSession:
     graph, weights = (model.graph, model.weights) if isinstance(model, ConvertedModel) else (model, b"")
     options = session_options(settings)
+    if isinstance(model, ConvertedModel) and model.kernels:
+        control.register_kernels(options, model.kernels.library)
     if settings.openvino and not settings.gpu.enabled:
         from predictor.engines import openvino
 
@@ -68,7 +70,7 @@ def explaining_failures(source: OnnxSource) -> Iterator[None]:
     reject_placeholder(source.name, read_head(source.model) if isinstance(source.model, Path) else source.model)
     try:
         yield
-    except (DeviceError, ModelError):
+    except (DeviceError, KernelsRefusedError, ModelError):
         raise
     except Exception as error:
         raise ModelError(f"ONNX Runtime cannot load {source.name}: {runtime.summary(error)}") from None
@@ -90,6 +92,12 @@ class OrtEngine:
             from predictor.engines.shape_ranges import RangeCollector
 
             self.after_run.append(RangeCollector(Path(settings.tensorrt.ranges_file).absolute()))
+        self._kernels = model.kernels if isinstance(model, ConvertedModel) else None
+        self._threads, self._layer_times = settings.intra_op_threads, None
+        if self._kernels and settings.profile_prefix is not None:
+            from predictor.engines.layer_times import LayerTimes
+
+            self._layer_times = LayerTimes(self._kernels)
         self._lock = threading.Lock()
         self._session: ort.InferenceSession | None = self._open()
         self.inputs, self.outputs = session_specs(self._session)
@@ -114,15 +122,21 @@ class OrtEngine:
         if arena.floor is None:
             arena.floor = resident_bytes()
         names = self._names if wanted is None else [self._names[index] for index in wanted]
+        given, times = feeds, self._layer_times
+        if self._kernels:
+            words = cancellation.control_words(self._threads, times.count if times else 0)
+            given = {**feeds, control.CONTROL_INPUT: words}
         start = time.monotonic()
         try:
             if self._is_slow and self.device.kind == "cpu":
-                outputs = cancellation.on_interrupt(self._compute, self.session, feeds, names, cancellation.options)
+                outputs = cancellation.on_interrupt(self._compute, self.session, given, names, cancellation.options)
             else:
-                outputs = self._compute(self._session or self.session, feeds, names, cancellation.options)
+                outputs = self._compute(self._session or self.session, given, names, cancellation.options)
         except Exception as error:
             raise cancellation.reason or self._explain(error, feeds) from None
         self._is_slow = time.monotonic() - start > _SLOW_SECONDS
+        if times:
+            times.add(words)
         for output in outputs:
             forks.protect_result(output)
         for observe in self.after_run:
@@ -133,7 +147,10 @@ class OrtEngine:
         return arena.shrink(self._settings.memory_budget if budget is None else budget, evacuate)
 
     def end_profiling(self) -> str:
-        return self.session.end_profiling()
+        path = self.session.end_profiling()
+        if self._layer_times and path:
+            self._layer_times.spell_out(Path(path))
+        return path
 
     def _open(self) -> ort.InferenceSession:
         return open_model(self._model, self._settings)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from converters.converted import ConvertedModel
 from converters.options import ConversionOptions, Target
+from converters.runtime.instruction_sets import best_instruction_set
 from converters.sources.files import Source
 from predictor.enums import PrecisionType
 from predictor.settings.cores import available_cores, default_threads
@@ -61,6 +62,7 @@ class Settings:
     conversion: ConversionOptions = field(default_factory=ConversionOptions)
     fallback: bool = True
     threads: int = 0  # 0: one for each core.
+    kernels: str = ""  # The highest instruction set to use. Empty: as the environment says, or else the best.
     inter_op_threads: int = 0
     parallel: bool = False
     optimization_level: str = "all"
@@ -94,13 +96,16 @@ class Settings:
 
     @property
     def target(self) -> Target | None:
-        """None for a provider or setting that wants the portable graph."""
+        """None for a provider, processor or setting that wants the portable graph."""
         gpu = self.gpu
         if gpu.enabled and self.tensorrt.enabled:
             return None
         if gpu.enabled:
-            return Target("gpu", True, gpu.half_io, tuple(gpu.float32_ops)) if gpu.half else Target("gpu")
-        return None if self.openvino or self.optimization_level != "all" else Target("cpu")
+            return Target("gpu", "", True, gpu.half_io, tuple(gpu.float32_ops)) if gpu.half else Target("gpu")
+        if self.openvino or self.optimization_level != "all":
+            return None
+        instruction_set = best_instruction_set(self.kernels)
+        return Target("cpu", instruction_set.name) if instruction_set else None
 
     def conversion_options(self) -> ConversionOptions:
         interpreter = self.conversion.interpreter or os.environ.get("PADDLE_ORT_PYTHON") or None

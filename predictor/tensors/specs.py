@@ -11,6 +11,7 @@ import numpy as np
 
 from converters.converted import SIGNATURE_FORMAT, SIGNATURE_KEY
 from converters.errors import ModelError
+from converters.runtime.control import CONTROL_INPUT
 from predictor.errors import InputError
 
 _NUMPY_NAMES = {"float": "float32", "double": "float64", "string": "object"}
@@ -98,7 +99,7 @@ def from_signature(items: Iterable[Sequence[Any]]) -> list[TensorSpec]:
 
 
 def session_specs(session: Any) -> tuple[list[TensorSpec], list[TensorSpec]]:
-    inputs, outputs = session.get_inputs(), session.get_outputs()
+    inputs, outputs = [arg for arg in session.get_inputs() if arg.name != CONTROL_INPUT], session.get_outputs()
     if stored := session.get_modelmeta().custom_metadata_map.get(SIGNATURE_KEY):
         signature = json.loads(stored)
         if signature["format"] > SIGNATURE_FORMAT:

@@ -22,7 +22,7 @@ from converters.paddle_model.legacy.repairs import (
 from converters.paddle_model.legacy.respelling import respell_operators
 from converters.paddle_model.program import Json, TensorType
 from converters.paddle_model.weights import tensor_type
-from converters.worker.isolation import memory_files
+from converters.runtime.memory_files import memory_files
 
 _SCALAR_FIELDS = {pb.INT: "i", pb.LONG: "l", pb.FLOAT: "f", pb.FLOAT64: "float64", pb.BOOLEAN: "b", pb.STRING: "s"}
 

@@ -43,6 +43,11 @@ def shared(x):
     return y * 3, y
 
 
+def spelt_out_norm(x, axis=-1):
+    centred = x - x.mean(axis, True)
+    return centred / paddle.sqrt((centred**2).mean(axis, True) + 1e-5)
+
+
 SIGNALS = [floats(2, 5, 8), floats(1, 5, 8)]
 
 # Rule: (inputs, functions on which it fires, functions on which it must not).
@@ -113,7 +118,27 @@ RULES = {
         [lambda x: F.avg_pool2d(norm(x), 2)],
         [lambda x: F.avg_pool2d(x + 1, 3, padding=1, exclusive=False), lambda x: F.max_pool2d(x * -1, 2)],
     ),
-    "transposed_conv_as_pointwise": (IMAGES, [lambda x: deconv(x, 3, 3, 3)], [lambda x: deconv(x, 3, 3, 2)]),
+    "transposed_conv_by_phases": (
+        IMAGES,
+        [
+            lambda x: deconv(x, 3, 3, 3),
+            lambda x: F.conv2d_transpose(x, w(4, 3, 4, 4), stride=2, padding=1),
+            lambda x: F.conv2d_transpose(x, w(4, 3, 3, 3), stride=2, padding=1, output_padding=1, groups=2),
+            lambda x: F.conv2d_transpose(x, w(4, 3, 3, 2)),
+        ],
+        [lambda x: deconv(x, 3, 3, 2), lambda x: F.conv2d_transpose(x, w(4, 3, 2, 2), stride=[2, 1])],
+    ),
+    "recognize_layer_norm": (TOKENS, [spelt_out_norm], [lambda x: spelt_out_norm(x, axis=1)]),
+    "fold_into_layer_norm": (
+        TOKENS,
+        [lambda x: F.layer_norm(x, 8, w(8)) * w(8, seed=1) + w(8, seed=2)],
+        [lambda x: F.layer_norm(x, 8, w(8)) * x],
+    ),
+    "fold_padding_into_conv": (
+        IMAGES,
+        [lambda x: conv(F.pad(x, [0, 1, 2, 0]), 6, 3)],
+        [lambda x: conv(F.pad(x, [0, 1, 2, 0], value=1), 6, 3), lambda x: conv(F.pad(x, [1] * 4, "reflect"), 6, 3)],
+    ),
     "activate_before_spreading": (IMAGES, [lambda x: F.relu(deconv(x, 3))], [lambda x: F.softmax(deconv(x, 3), 1)]),
     "spread_once": (
         IMAGES,
@@ -174,7 +199,6 @@ RULES = {
         [lambda x: F.softmax(x * 60, 1), lambda x: F.softmax(x.transpose([1, 0, 2, 3]), 0)],
         [lambda x: F.softmax(x, -1)],
     ),
-    "linear_as_gemm": (TOKENS, [lambda x: F.linear(x, w(8, 6), w(6))], [lambda x: x @ w(8, 8) + x]),
 }
 
 
@@ -192,6 +216,9 @@ def test_every_rule_has_a_row():
 )
 def test_rule(name, fires, index, tmp_path):
     inputs, *functions = RULES[name]
-    target, dynamic = "gpu" if "as_matmul" in name else "cpu", (0,) if inputs is SIGNALS else None
+    target, dynamic = (
+        "gpu" if name in ("pointwise_conv_as_matmul", "fuse_attention") else "cpu",
+        (0,) if inputs is SIGNALS else None,
+    )
     counts, _ = rewritten(tmp_path, functions[not fires][index], inputs, target, dynamic)
     assert (name in counts) == fires

@@ -1,0 +1,1 @@
+"""Our own fused kernels for the CPU. `docs/kernels.md` says how they work."""

@@ -1,0 +1,41 @@
+"""Replaces what it can of a graph by regions, and compiles their library."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from converters.converted import Kernels
+from converters.graph import graphs, nodes
+from converters.kernels import library
+from converters.kernels.regions import Region, find_regions
+from converters.runtime.control import CONTROL_INPUT, DOMAIN, OP_TYPE
+from converters.runtime.instruction_sets import InstructionSet
+
+
+def compile_regions(graph: ir.Graph, target: InstructionSet) -> Kernels | None:
+    """None if the graph has nothing for our kernels."""
+    control = nodes.placeholder(np.int64, [None], CONTROL_INPUT)
+    placed: dict[ir.Node, Region] = {}
+    pending = [graph]
+    while pending:
+        inner = pending.pop()
+        for region in find_regions(inner):
+            inputs, attrs = [control, None, *region.inputs], {"index": len(placed)}
+            node = ir.node(OP_TYPE, inputs, attrs, domain=DOMAIN, outputs=list(region.outputs))
+            node.name = f"{region.layers[0].label}/{OP_TYPE}.{len(placed)}"
+            inner.append(node)
+            placed[node] = region
+        inner.sort()
+        pending += [nested for raw in inner for nested in graphs.subgraphs(raw)]
+    if not placed:
+        return None
+    graph.inputs.append(control)
+    written = library.write_library(list(placed.values()), target)
+    for node, constants in zip(placed, written.constants):
+        node.replace_input_with(1, nodes.constant(constants))
+    from converters.kernels import linking  # Its packages are installed only where we have kernels.
+
+    code = linking.link(linking.compile_object(written.text, target), library.ENTRY)
+    layers = [[[layer.label, type(layer).__name__] for layer in region.layers] for region in placed.values()]
+    return Kernels(target.name, code, layers)

@@ -1,0 +1,148 @@
+"""Products of matrices, a tile of registers at a time. Every dense layer and attention is built on these."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from converters.kernels.language import (
+    FLOAT_BYTES,
+    LINE_BYTES,
+    Int,
+    Value,
+    Variable,
+    at_most,
+    ceiling,
+    choose,
+    fma,
+    load,
+    load_repeated,
+    loop,
+    prefetch,
+    store,
+)
+from converters.kernels.layers.layer import covering
+from converters.runtime.instruction_sets import InstructionSet
+
+_MAX_TILE_ROWS = 12
+
+
+@dataclass(frozen=True)
+class Panels:
+    """The columns of a matrix in panels, each as wide as a tile. The last may overlap the one before."""
+
+    columns: int
+    lanes: int
+    vectors: int
+    rows: int  # Of a tile.
+
+    @classmethod
+    def for_columns(cls, columns: int, target: InstructionSet) -> Panels:
+        lanes = min(columns, target.lanes)
+        needed = ceiling(columns, lanes)
+
+        def with_vectors(vectors: int) -> Panels:
+            # Besides its sums, a tile needs registers for a row of the panel and for one factor.
+            return cls(columns, lanes, vectors, min((target.registers - vectors - 1) // vectors, _MAX_TILE_ROWS))
+
+        def cost(panels: Panels) -> float:
+            loads_per_product = 1 / panels.rows + 1 / panels.vectors
+            return panels.count * panels.vectors * (1 + loads_per_product / 5)
+
+        return min(map(with_vectors, range(1, min(needed, target.widest_tile) + 1)), key=cost)
+
+    @property
+    def width(self) -> int:
+        return min(self.vectors * self.lanes, self.columns)
+
+    @property
+    def count(self) -> int:
+        return ceiling(self.columns, self.width)
+
+    @property
+    def offsets(self) -> list[int]:
+        """Of a panel's vectors, in a row of the matrix or of its product."""
+        return covering(self.width, self.lanes)
+
+    @property
+    def row_bytes(self) -> int:
+        """Of a packed panel."""
+        return self.vectors * self.lanes * FLOAT_BYTES
+
+    def start(self, panel: Int) -> Int:
+        return at_most(panel * self.width, self.columns - self.width) * FLOAT_BYTES if self.count > 1 else 0
+
+    def pack(self, matrices: np.ndarray) -> np.ndarray:
+        """[..., depth, columns] as [panel, ..., depth, the panel's columns]."""
+        starts = np.add.outer(covering(self.columns, self.width), self.offsets) // FLOAT_BYTES
+        packed = np.empty((self.count, *matrices.shape[:-1], self.vectors, self.lanes), np.float32)
+        for (panel, vector), start in np.ndenumerate(starts):
+            packed[panel, ..., vector, :] = matrices[..., start : start + self.lanes]
+        return packed
+
+    def each_tile(self, count: Int) -> Iterator[tuple[Int, int, Int]]:
+        """Covers `count` rows. Gives each tile's first row and height, and a first row at which no tiles overlap.
+
+        A last tile overlaps the one before, unless so few rows are left that they are quicker one by one.
+        """
+        left = count % self.rows
+        tiled = choose((count > self.rows) & (left * 3 > self.rows), count, count - left)
+        for first in loop(0, tiled, self.rows):
+            yield at_most(first, count - self.rows), self.rows, first
+        for first in loop(tiled, count):
+            yield first, 1, first
+
+
+class Tile:
+    def __init__(self, initial: Sequence[Sequence[Value]]) -> None:
+        self._sums = [[Variable(value) for value in row] for row in initial]
+        self._lanes = initial[0][0].lanes
+
+    @property
+    def values(self) -> list[list[Value]]:
+        return [[total.value for total in row] for row in self._sums]
+
+    def save(self, address: Int, pitch: Int) -> None:
+        for spot, total in self._laid_out(address, pitch):
+            store(spot, total.value)
+
+    def restore(self, address: Int, pitch: Int) -> None:
+        for spot, total in self._laid_out(address, pitch):
+            total.value = load(spot, self._lanes)
+
+    def _laid_out(self, address: Int, pitch: Int) -> Iterator[tuple[Int, Variable]]:
+        for index, row in enumerate(self._sums):
+            start = address + index * pitch
+            yield from ((start + vector * self._lanes * FLOAT_BYTES, total) for vector, total in enumerate(row))
+
+    def add_product(
+        self,
+        left: Int,
+        left_pitch: Int,
+        right: Int,
+        right_pitch: Int,
+        depth: Int,
+        offsets: Sequence[int] | None = None,
+        upcoming: Int = None,
+    ) -> None:
+        """The pitches are the bytes between rows. A line from `upcoming` on is fetched with each row of `right`."""
+        offsets = offsets or [index * self._lanes * FLOAT_BYTES for index in range(len(self._sums[0]))]
+        rows = [left + index * left_pitch for index in range(len(self._sums))]
+        for k in loop(0, depth):
+            vectors = [load(right + k * right_pitch + offset, self._lanes) for offset in offsets]
+            if upcoming is not None:
+                prefetch(upcoming + k * LINE_BYTES)
+            for row, totals in zip(rows, self._sums):
+                factor = load_repeated(row + k * FLOAT_BYTES, self._lanes)
+                for vector, total in zip(vectors, totals):
+                    total.value = fma(factor, vector, total.value)
+
+
+def upcoming_weights(panels: Panels, weights: Int, depth: int, first_row: Int, height: int) -> Int:
+    """A tile's share of the weights that follow these, so that they are in the cache when their turn comes."""
+    size = depth * panels.row_bytes
+    if height == 1:
+        return None
+    return weights + size + at_most(first_row // height * (depth * LINE_BYTES), size - depth * LINE_BYTES)

@@ -1,0 +1,98 @@
+"""Turns LLVM's text into a shared library for x86-64 Linux, with no compiler or linker on the machine.
+
+The code imports nothing and has one entry, so linking is only laying its sections end to end.
+"""
+
+from __future__ import annotations
+
+import io
+import struct
+
+import llvmlite.binding as llvm
+from elftools.elf.constants import SH_FLAGS
+from elftools.elf.elffile import ELFFile
+from elftools.elf.enums import ENUM_D_TAG, ENUM_P_TYPE_BASE, ENUM_RELOC_TYPE_x64
+
+from converters.runtime.instruction_sets import InstructionSet
+
+_PAGE = 4096
+_RELATIVE = {ENUM_RELOC_TYPE_x64[name] for name in ("R_X86_64_PC32", "R_X86_64_PLT32")}
+_READ, _WRITE, _EXECUTE = 4, 2, 1
+# Where the loader's tables lie in the first page, after the file's header and the segments'.
+_HASHES, _SYMBOLS, _NAMES = 512, 576, 640
+_HEADER, _SEGMENT, _SYMBOL = (struct.Struct(layout) for layout in ("<4s3B9xHHIQQQI6H", "<II6Q", "<IBBHQQ"))
+
+
+def compile_object(text: str, target: InstructionSet) -> bytes:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()
+    machine = llvm.Target.from_triple("x86_64-unknown-linux-gnu").create_target_machine(
+        target.llvm_processor, "-prefer-256-bit", opt=2, reloc="pic", codemodel="small"
+    )
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # No more than these: the code is already as it should be, and other passes would call memset.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options(2)))
+    return machine.emit_object(module)
+
+
+def link(code: bytes, entry: str) -> bytes:
+    elf, image = ELFFile(io.BytesIO(code)), bytearray(_PAGE)
+    sections = list(elf.iter_sections())
+    places: dict[int, int] = {}
+
+    def add_sections(writable: bool) -> None:
+        for index, section in enumerate(sections):
+            if section["sh_flags"] & SH_FLAGS.SHF_ALLOC and bool(section["sh_flags"] & SH_FLAGS.SHF_WRITE) == writable:
+                places[index] = len(image)
+                image.extend(section.data() + bytes(-section["sh_size"] % 64))
+
+    add_sections(writable=False)
+    image.extend(bytes(-len(image) % _PAGE))
+    data_start = len(image)
+    add_sections(writable=True)
+    symbols = list(elf.get_section_by_name(".symtab").iter_symbols())
+    if imports := [symbol.name for symbol in symbols if symbol.name and symbol["st_shndx"] == "SHN_UNDEF"]:
+        raise ValueError(f"The kernels call {imports}, which they must not.")
+    addresses = [places.get(symbol["st_shndx"], 0) + symbol["st_value"] for symbol in symbols]
+    for section in (section for section in sections if section["sh_type"] == "SHT_RELA"):
+        for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", section.data()):
+            if kind not in _RELATIVE:
+                raise ValueError(f"The kernels need a relocation of type {kind}.")
+            here = places[section["sh_info"]] + offset
+            struct.pack_into("<i", image, here, addresses[symbol] + addend - here)
+    return _with_loader_tables(image, data_start, entry, addresses[[symbol.name for symbol in symbols].index(entry)])
+
+
+def _with_loader_tables(image: bytearray, data_start: int, entry: str, address: int) -> bytes:
+    struct.pack_into("<5I", image, _HASHES, 1, 2, 1, 0, 0)  # One bucket, which holds the one symbol.
+    _SYMBOL.pack_into(image, _SYMBOLS + _SYMBOL.size, 1, 0x12, 0, 1, address, 0)  # A global function.
+    image[_NAMES + 1 : _NAMES + 1 + len(entry)] = entry.encode()
+    tags = {
+        "HASH": _HASHES,
+        "SYMTAB": _SYMBOLS,
+        "STRTAB": _NAMES,
+        "STRSZ": len(entry) + 2,
+        "SYMENT": _SYMBOL.size,
+        "NULL": 0,
+    }
+    dynamic = b"".join(struct.pack("<QQ", ENUM_D_TAG[f"DT_{tag}"], value) for tag, value in tags.items())
+    image.extend(dynamic)
+    segments = [
+        ("PT_LOAD", _READ | _EXECUTE, 0, data_start),
+        ("PT_LOAD", _READ | _WRITE, data_start, len(image) - data_start),
+        ("PT_DYNAMIC", _READ | _WRITE, len(image) - len(dynamic), len(dynamic)),
+        ("PT_GNU_STACK", _READ | _WRITE, 0, 0),  # Or the loader would make every stack executable.
+    ]
+    for index, (kind, access, start, size) in enumerate(segments):
+        at = _HEADER.size + index * _SEGMENT.size
+        _SEGMENT.pack_into(image, at, ENUM_P_TYPE_BASE[kind], access, start, start, start, size, size, _PAGE)
+    # 64 bits, little-endian, a shared object, for x86-64.
+    sizes = _HEADER.size, _SEGMENT.size, len(segments), 64, 0, 0
+    _HEADER.pack_into(image, 0, b"\x7fELF", 2, 1, 1, 3, 62, 1, 0, _HEADER.size, 0, 0, *sizes)
+    return bytes(image)

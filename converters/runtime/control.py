@@ -1,0 +1,39 @@
+"""Loads a model's kernels, and tells them what a run needs, through an input that they read while they work."""
+
+from __future__ import annotations
+
+import itertools
+import os
+
+import numpy as np
+import onnxruntime as ort
+
+from converters.errors import KernelsRefusedError
+from converters.runtime.memory_files import memory_descriptor
+
+DOMAIN, OP_TYPE = "paddle_ort", "Region"
+CONTROL_INPUT = "paddle_ort.control"
+# Its words. SHRINK halves the planner's limits that often, so that small inputs go the way of large ones.
+# With IS_PROFILED, there is a timer for each layer.
+CANCELLED, THREADS, SHRINK, IS_PROFILED, FIRST_TIMER = range(5)
+
+_loads = itertools.count(1)
+
+
+def register_kernels(options: ort.SessionOptions, library: bytes) -> None:
+    """From memory, so that a model given as bytes leaves nothing on the disk."""
+    try:
+        with os.fdopen(memory_descriptor(), "wb") as file:
+            file.write(library)
+            file.flush()
+            # The loader knows a library by its path, and descriptors are used again. So each load spells it anew.
+            detour = f"{next(_loads):b}".replace("0", "./").replace("1", "../fd/")
+            options.register_custom_ops_library(f"/proc/self/fd/{detour}{file.fileno()}")
+    except Exception as error:
+        raise KernelsRefusedError(f"this system does not let a process load code from memory ({error})") from None
+
+
+def control_words(threads: int, shrink: int = 0, timers: int = 0) -> np.ndarray:
+    words = np.zeros(FIRST_TIMER + timers, np.int64)
+    words[THREADS], words[SHRINK], words[IS_PROFILED] = threads, shrink, timers > 0
+    return words
