@@ -20,6 +20,7 @@ from converters.converted import ConvertedModel
 from converters.errors import ChildDiedError
 from converters.options import Feeds
 from converters.paddle_model import native
+from converters.runtime import control
 from converters.worker.isolation import isolated
 
 Engine = Callable[[Feeds], list[np.ndarray]]
@@ -44,10 +45,13 @@ class Outcome:
 def our_engine(converted: ConvertedModel) -> Engine:
     options = runtime.quiet_options()
     options.enable_cpu_mem_arena = False  # It would hide unwritten memory, and writes past a tensor's end.
+    if converted.kernels:
+        control.register_kernels(options, converted.kernels.library)
     session = runtime.open_session(converted.graph, converted.weights, options)
 
     def run(feeds: Feeds) -> list[np.ndarray]:
         real = {name: runtime.as_real(array) if array.dtype.kind == "c" else array for name, array in feeds.items()}
+        real[control.CONTROL_INPUT] = control.control_words(1)
         values = {item.name: runtime.to_ort_value(real[item.name]) for item in session.get_inputs()}
         return [runtime.to_array(value).copy() for value in session.run_with_ort_values(None, values)]
 

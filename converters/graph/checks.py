@@ -62,6 +62,25 @@ def settle_checks(graph: ir.Graph) -> None:
     graphs.prune(graph)
     for value, by_axis in least.items():
         _check_input(graph, value, by_axis)
+    for inner in graphs.all_graphs(graph):
+        _repeat_on_an_output(inner)
+
+
+def _repeat_on_an_output(graph: ir.Graph) -> None:
+    """A check of a tensor that is only measured would vanish once a rewrite finds those sizes elsewhere."""
+    is_read = set(graph.outputs)
+    for node in reversed(graph):
+        if node.op_type not in ("Shape", "Size") and is_read.intersection(node.outputs):
+            is_read.update(graphs.read_by(node))
+    tensors = (value for value in graph.outputs if isinstance(value.type, ir.TensorType) and value.shape is not None)
+    if (copy := next((value.producer() for value in tensors), None)) is None:
+        return
+    for node in list(graph):
+        if (flag := sizes.checked_by(node)) is not None and node.outputs[0] not in is_read and copy.inputs[0]:
+            g = Builder()
+            g.label, _, reason = (node.name or "").partition(f"/{CHECK_MARK}")
+            copy.replace_input_with(0, failing_if(g, Var(g, flag), Var(g, copy.inputs[0]), reason).value)
+            graph.insert_before(copy, g.nodes)
 
 
 def _least_input(fault: Size) -> tuple[Symbol, int] | None:

@@ -53,4 +53,18 @@ def read_before_squeeze(g: Builder, node: Node) -> Var | None:
     return mean.squeeze(_HEIGHT) if mean.rank == 4 else mean
 
 
-RULES = [squeeze_later, read_before_squeeze]
+@rule("Squeeze")
+def pad_without_depth(g: Builder, node: Node) -> Var | None:
+    """Paddle likewise pads an image or a signal as a volume."""
+    pad = maker(node[0], "Pad")
+    lift = pad and maker(pad[0], "Unsqueeze")
+    if not pad or not lift or (amounts := pad.const(1)) is None or pad.optional(3) is not None:
+        return None
+    added, dropped = lift.const(1), node.const(1)
+    if added is None or dropped is None or {*added % pad.out.rank} != {*dropped % pad.out.rank}:
+        return None
+    amounts = amounts.reshape(2, -1)
+    return None if amounts[:, added].any() else pad.on(lift[0], np.delete(amounts, added, axis=1).ravel())
+
+
+RULES = [squeeze_later, read_before_squeeze, pad_without_depth]

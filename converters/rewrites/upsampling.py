@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from converters.graph.builder import Builder, Var
-from converters.graph.kinds import ACTIVATIONS, ARITHMETIC, UNARY
+from converters.graph.kinds import ARITHMETIC, UNARY
 from converters.graph.matching import Node, is_float32, maker, rule, same
 from converters.rewrites.affine import is_padded, weights_of
 
@@ -43,17 +43,27 @@ def transposed_conv_by_phases(g: Builder, node: Node) -> Var | None:
 @rule(*UNARY, *ARITHMETIC)
 def activate_before_spreading(g: Builder, node: Node) -> Var | None:
     """So that it fuses with the convolution before. Its other operands must be single numbers."""
+    spread = maker(_only_tensor(node), "DepthToSpace")
+    return spread.on(_applied_to(node, spread[0])) if spread else None
+
+
+def _only_tensor(node: Node) -> Var | None:
     tensors = [x for x in node.inputs if x is not None and (x.const is None or x.const.size > 1 or x.rank > 4)]
-    if len(tensors) != 1 or not (spread := maker(tensors[0], "DepthToSpace")) or not is_float32(node.out):
-        return None
-    return spread.on(node.on(*(spread[0] if same(x, tensors[0]) else x for x in node.inputs)))
+    return tensors[0] if len(tensors) == 1 and is_float32(node.out) else None
+
+
+def _applied_to(node: Node, x: Var) -> Var:
+    return node.on(*(x if same(operand, _only_tensor(node)) else operand for operand in node.inputs))
 
 
 @rule("DepthToSpace")
 def spread_once(g: Builder, outer: Node) -> Var | None:
     """Spread, 1x1 convolution to a few channels, spread: one block-diagonal convolution and one spread do the same."""
-    activation = maker(outer[0], *ACTIVATIONS)
-    conv = maker(activation[0] if activation else outer[0], "Conv")
+    activations: list[Node] = []
+    x: Var | None = outer[0]
+    while step := maker(x, *UNARY, *ARITHMETIC):
+        activations, x = [step, *activations], _only_tensor(step)
+    conv = maker(x, "Conv")
     inner = conv and maker(conv[0], "DepthToSpace")
     weights = conv and weights_of(conv)
     if not conv or not inner or not weights or {node.attrs.get("mode", "DCR") for node in (inner, outer)} != {"DCR"}:
@@ -67,8 +77,10 @@ def spread_once(g: Builder, outer: Node) -> Var | None:
     eye, taps = np.eye(first, dtype=np.float32), kernel.reshape(second, second, -1, kernel.shape[1])
     merged = np.einsum("ac,bd,pqoi->apbqocdi", eye, eye, taps).reshape(len(kernel) * first * first, -1, 1, 1)
     biases = np.broadcast_to(bias.reshape(1, second, 1, second, -1), (first, second, first, second, taps.shape[2]))
-    x = g.Conv(inner[0], np.ascontiguousarray(merged), biases.astype(np.float32).ravel())
-    return outer.on(activation.on(x) if activation else x, blocksize=first * second)
+    cells = g.Conv(inner[0], np.ascontiguousarray(merged), biases.astype(np.float32).ravel())
+    for step in activations:
+        cells = _applied_to(step, cells)
+    return outer.on(cells, blocksize=first * second)
 
 
 RULES = [transposed_conv_by_phases, activate_before_spreading, spread_once]

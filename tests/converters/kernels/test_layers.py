@@ -38,7 +38,7 @@ FUSED = {
         TOKENS, lambda g, x, rng: normed(g, x + linear(g, g.Gelu(linear(g, x, rng, 96)), rng, 24), rng), 3
     ),
     "wide_head": (TOKENS, lambda g, x, rng: g.Softmax(linear(g, x, rng, 1001)), 2),
-    "deep": (TOKENS, lambda g, x, rng: linear(g, linear(g, x, rng, 3000), rng, 70), 2),
+    "deep": (TOKENS, lambda g, x, rng: linear(g, g.Relu(linear(g, x, rng, 3000)), rng, 70), 2),
 }  # fmt: skip
 LEFT = {
     "Conv": (IMAGE, lambda g, x, rng: conv(g, x, rng, 1)),

@@ -14,7 +14,7 @@ def test_masks_broadcast_both_ways(tmp_path):
     masks[1, 1] = [floats(1, 1, 4, 1)]
     inputs = [(floats(*rows, 8), mask) for rows in masks for mask in masks[rows]]
     counts, _ = rewritten(
-        tmp_path, lambda x, mask: attend(*(heads(x, n) for n in range(3)), mask), inputs, dynamic=MASKED
+        tmp_path, lambda x, mask: attend(*(heads(x, n) for n in range(3)), mask), inputs, "gpu", MASKED
     )
     assert counts["fuse_attention"] == 1
 
@@ -23,5 +23,5 @@ def test_a_mask_with_more_heads_than_the_scores(tmp_path):
     def attention(x, mask):
         return attend(*(linear(x, 4, seed).reshape([0, 0, 1, 4]).transpose([0, 2, 1, 3]) for seed in range(3)), mask)
 
-    counts, _ = rewritten(tmp_path, attention, [(floats(2, 5, 8), floats(2, 3, 5, 5))], dynamic=MASKED)
+    counts, _ = rewritten(tmp_path, attention, [(floats(2, 5, 8), floats(2, 3, 5, 5))], "gpu", MASKED)
     assert "fuse_attention" not in counts

@@ -134,6 +134,11 @@ RULES = {
         [lambda x: F.layer_norm(x, 8, w(8)) * w(8, seed=1) + w(8, seed=2)],
         [lambda x: F.layer_norm(x, 8, w(8)) * x],
     ),
+    "pad_without_depth": (
+        IMAGES,
+        [lambda x: F.pad(x, [0, 1, 2, 0], value=3), lambda x: F.pad(x[:, :, 0], [2, 1], "reflect", data_format="NCL")],
+        [lambda x: F.pad(x[:, :, :1].unsqueeze(2), [0, 0, 0, 1, 0, 0], data_format="NCDHW")[:, :, :, :1].squeeze(3)],
+    ),
     "fold_padding_into_conv": (
         IMAGES,
         [lambda x: conv(F.pad(x, [0, 1, 2, 0]), 6, 3)],
