@@ -1,13 +1,15 @@
-"""Times paddle-ort beside Paddle, stock paddle2onnx on ONNX Runtime, and OpenVINO.
+"""Times paddle-ort beside Paddle, plain ONNX Runtime and OpenVINO.
 
-python -m benchmarks.compare [--suite seven others unseen] [--zoo zoo.tar.xz] [--out FOLDER]
+python -m benchmarks.compare [--suite seven onnx others unseen] [--zoo zoo.tar.xz] [--avx2] [--out FOLDER]
 """
 
 from __future__ import annotations
 
 import argparse
 import dataclasses
+import itertools
 import json
+import os
 import subprocess
 import sys
 import tempfile
@@ -15,17 +17,20 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks import models, reporting
-from converters.options import Feeds
+from converters.conversion import convert
+from converters.options import ConversionOptions, Feeds
 from converters.sources.files import PaddleSource, find_model
 from converters.worker.client import stop_shared_worker
+from converters.worker.jobs import Job, run_job
 from predictor import AnalysisConfig
 from predictor.settings.cores import available_cores
 from predictor.timing import process, race
 from predictor.timing.process import Contender
 
 PEERS = str(Path(__file__).with_name("peers.py"))
-SUITES = ["seven", "others", "unseen"]
-STOCK, OPENVINO = "paddle2onnx + ORT", "OpenVINO"
+SUITES = ["seven", "onnx", "others", "unseen"]
+# Ours, then those of the libraries in OpenVINO and Paddle. ONNX Runtime has no such setting.
+AVX2_ONLY = {"PADDLE_ORT_KERNELS": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 
 
 def stock_onnx(source: PaddleSource, path: Path) -> Path:
@@ -37,32 +42,46 @@ def stock_onnx(source: PaddleSource, path: Path) -> Path:
     return path
 
 
-def contenders(folder: Path, inputs: list[Feeds], scratch: Path) -> list[Contender]:
-    source = find_model(folder)
-    assert isinstance(source, PaddleSource)
-    onnx = str(stock_onnx(source, scratch / "stock.onnx"))
-    shapes = {name: list(array.shape) for name, array in inputs[0].items()} if len(inputs) == 1 else {}
-    # OpenVINO reads .pdmodel files itself, and PIR models only by way of ONNX.
-    readable = source.name if source.name.endswith(".pdmodel") else onnx
-    return [
-        process.ours(AnalysisConfig(folder)),
-        *process.paddle_settings(source),
-        Contender(STOCK, "OnnxRuntime", onnx, script=PEERS),
-        Contender(OPENVINO, "openvino", readable, {"shapes": shapes, "streams": available_cores()}, PEERS),
+def plain_onnx(source: PaddleSource, path: Path) -> Path:
+    """Our conversion without rewrites, so that peers also run the models that paddle2onnx fails on."""
+    options = ConversionOptions(rewrite=False, verify=False)
+    return run_job(Job.SAVE_ONNX, options, convert(source, options), path)[-1]
+
+
+def contenders(folder: Path, inputs: list[Feeds], scratch: Path, with_ort: bool) -> list[Contender]:
+    source, field = find_model(folder), [process.ours(AnalysisConfig(folder))]
+    if isinstance(source, PaddleSource):
+        field += process.paddle_settings(source)
+        graphs = {"paddle2onnx": stock_onnx(source, scratch / "stock.onnx")}
+        graphs["our plain graph"] = plain_onnx(source, scratch / "plain.onnx")
+    else:
+        graphs = {"the file": folder}
+    field += [
+        Contender(f"ORT, {name}", "OnnxRuntime", str(path), script=PEERS) for name, path in graphs.items() if with_ort
     ]
+    if source.name.endswith(".pdmodel"):  # OpenVINO reads these itself, and PIR models only by way of ONNX.
+        graphs = {"the file": Path(source.name), "our plain graph": graphs["our plain graph"]}
+    shapes: dict[str, dict[str, list[int]]] = {"free": {}}
+    if len(inputs) == 1:
+        shapes["fixed"] = {name: list(array.shape) for name, array in inputs[0].items()}
+    for (name, path), (kind, sizes) in itertools.product(graphs.items(), shapes.items()):
+        options = {"shapes": sizes, "streams": available_cores()}
+        field.append(Contender(f"OpenVINO, {name}, {kind} shapes", "openvino", str(path), options, PEERS))
+    return field
 
 
 def measure(case: models.Case, options: argparse.Namespace, with_throughput: bool) -> dict[str, Any]:
     folder = models.folder_of(case.model, options.zoo)
     inputs = case.inputs(folder)
-    stop_shared_worker()
     workers = sorted({1, available_cores()}) if with_throughput else []
     with tempfile.TemporaryDirectory() as scratch:
-        field = contenders(folder, inputs, Path(scratch))
+        field = contenders(folder, inputs, Path(scratch), with_ort=not options.avx2)
+        stop_shared_worker()
         results = race.race(field, inputs, options.threads, options.seconds, workers)
     ours = results[0]
     rivals = {
-        "paddle": race.best(results, race.is_paddle),
+        # Its other settings are so slow that a ratio to them would flatter us.
+        "paddle": race.best(results, lambda name: "oneDNN" in name) and race.best(results, race.is_paddle),
         "peer": race.best(results, lambda name: name != ours.name),
     }
     ratios = {key: rival.median_ms / ours.median_ms for key, rival in rivals.items() if rival and ours.counts}
@@ -76,10 +95,13 @@ def main() -> None:
     parser.add_argument("--only", default="", help="time only the cases whose name has this in it")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=2.0, help="for each engine and measurement")
+    parser.add_argument("--avx2", action="store_true", help="restrict the engines to AVX2, and leave out plain ORT")
     parser.add_argument("--no-throughput", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
+    os.environ.update(AVX2_ONLY if options.avx2 else {})
     suites = {
+        "onnx": models.ONNX,
         "seven": models.SEVEN,
         "others": models.OTHERS + models.FULL_SIZE + (models.ZOO if options.zoo else []),
         "unseen": models.UNSEEN,

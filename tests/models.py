@@ -38,12 +38,20 @@ def two_inputs(folder):
 
 
 def convnet(folder):
-    """Needs about 500 bytes of working memory for each pixel."""
-
     def network(x):
         for shape in ((64, 3, 3, 3), (64, 64, 1, 1), (4, 64, 1, 1)):
             x = paddle.nn.functional.relu(paddle.nn.functional.conv2d(x, weight(floats(*shape) / 8)))
         return x.mean(axis=[2, 3])
+
+    return export(folder, network, floats(1, 3, 8, 8), dynamic=(0, 2, 3))
+
+
+def hungry(folder):
+    """Needs about 500 bytes of working memory for each pixel: its gate must see a whole map before it applies."""
+
+    def network(x):
+        x = paddle.nn.functional.relu(paddle.nn.functional.conv2d(x, weight(floats(128, 3, 3, 3) / 8)))
+        return (x * x.mean(axis=[2, 3], keepdim=True)).max(axis=[2, 3])
 
     return export(folder, network, floats(1, 3, 8, 8), dynamic=(0, 2, 3))
 

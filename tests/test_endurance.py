@@ -78,9 +78,9 @@ def test_files_replaced_while_loading_do_not_poison_the_cache(dense, cache_folde
 @contextlib.contextmanager
 def client_sees_change(path, data):
     """Replaces the file after it was hashed and before the worker reads it."""
-    convert = conversion._convert_in_worker
+    convert = conversion._convert
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(conversion, "_convert_in_worker", lambda *args: (path.write_bytes(data), convert(*args))[1])
+        patch.setattr(conversion, "_convert", lambda *args: (path.write_bytes(data), convert(*args))[1])
         yield
 
 
@@ -124,7 +124,7 @@ def test_work_grows_in_proportion_to_the_operators(tmp_path):
 
 def test_a_model_past_the_protobuf_limit_is_written_with_external_data(dense, tmp_path, monkeypatch):
     monkeypatch.setattr(packing, "MAX_PROTOBUF_BYTES", 1000)
-    paths = packing.save(conversion.convert(find_model(dense), ConversionOptions()), tmp_path / "m.onnx")
+    paths = packing.save_job(None, conversion.convert(find_model(dense), ConversionOptions()), tmp_path / "m.onnx")
     assert [path.name for path in paths] == ["m.onnx.data", "m.onnx"]
     np.testing.assert_allclose(load(tmp_path).run([X])[0], dense_answer(X), atol=1e-5)
 
@@ -148,7 +148,7 @@ print(attempts(), socket.socket().connect_ex(("127.0.0.1", 9)) and attempts())""
 
 
 def test_a_slim_deployment_needs_only_numpy_and_onnx_runtime(dense, tmp_path):
-    packing.save(conversion.convert(find_model(dense), ConversionOptions()), tmp_path / "m.onnx")
+    packing.save_job(None, conversion.convert(find_model(dense), ConversionOptions()), tmp_path / "m.onnx")
     (site := tmp_path / "site").mkdir()
     for module in (np, ort):
         folder = type(site)(module.__file__).parent

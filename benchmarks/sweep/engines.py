@@ -19,7 +19,6 @@ from converters import runtime
 from converters.converted import ConvertedModel
 from converters.errors import ChildDiedError
 from converters.options import Feeds
-from converters.paddle_model import native
 from converters.runtime import control
 from converters.worker.isolation import isolated
 
@@ -77,7 +76,6 @@ def outcomes(engine: Engine, inputs: list[Feeds], litter: int = 0xA5) -> list[Ou
 
 
 def _run_confined(engine: Engine, inputs: list[Feeds], litter: int, log: IO[bytes]) -> None:
-    native.die_at_once_on_a_crash()
     resource.setrlimit(resource.RLIMIT_AS, (psutil.Process().memory_info().vms + _SPARE_BYTES,) * 2)
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(_M_PERTURB, litter)

@@ -105,14 +105,15 @@ def matmul(op: Op) -> bool:
 
 @vouch("pool2d")
 def pool(op: Op) -> bool:
-    """float32, channels first: a global mean, or a mean over whole windows with no padding"""
-    if not _is_plain_image_operator(op, 1) or op.attrs["pooling_type"] != "avg":
-        return False
-    if (kernel := _literal(op.operands[1]) if op.operands[1:] else None) is None:
+    """float32, channels first: a global mean, or a maximum that neither rounds up nor pads more than its window"""
+    kernel = _literal(op.operands[1]) if op.operands[1:] else None
+    if kernel is None or not _is_plain_image_operator(op, 1) or op.attrs["global_pooling"]:
         return False
     if op.attrs["adaptive"]:
-        return kernel == [1, 1]
-    return not op.attrs["global_pooling"] and not op.attrs["ceil_mode"] and not any(op.attrs["paddings"])
+        return op.attrs["pooling_type"] == "avg" and kernel == [1, 1]
+    if op.attrs["pooling_type"] != "max" or op.attrs["ceil_mode"]:
+        return False
+    return all(padding < size for padding, size in zip(op.attrs["paddings"], kernel))
 
 
 @vouch("concat")

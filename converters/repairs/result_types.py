@@ -16,6 +16,11 @@ _MISCOUNTING = (
     "diag", "diag_embed", "diagonal", "fold", "unfold", "frame", "overlap_add", "pixel_shuffle", "pixel_unshuffle",
     "repeat_interleave", "kron", "unpool", "unpool3d", "fft_r2c",
 )  # fmt: skip
+# How many leading results have as many rows as the data decides. Some are saved with the most that there can be.
+_SELECTING = {
+    "matrix_nms": 2, "multiclass_nms3": 2, "nms": 1, "generate_proposals": 2, "collect_fpn_proposals": 1,
+    "masked_select": 1, "nonzero": 1, "bincount": 1,
+}  # fmt: skip
 
 
 def _second(op: Op) -> TensorType | None:
@@ -95,6 +100,8 @@ def _corrected(op: Op, index: int, kind: Type) -> Type:
         kind = replace(kind, dtype=dtypes[0])
     if shapes and isinstance(shapes[0], tuple) and len(shapes[0]) != kind.rank:
         kind = replace(kind, shape=shapes[0])
+    if index < _SELECTING.get(op.name, 0) and kind.rank:
+        kind = replace(kind, shape=(None, *kind.shape[1:]))
     return replace(kind, shape=(None,) * kind.rank) if _sizes_are_guesses(op, source, kind) else kind
 
 

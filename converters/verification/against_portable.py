@@ -170,7 +170,11 @@ def _every_value(graph: ir.Graph) -> list[ir.Value]:
     for node in graph:
         if node.op_type not in ("Shape", "Size") and any(value in varying for value in graphs.read_by(node)):
             varying |= dict.fromkeys(node.outputs)
-    return [value for value in varying if value.dtype == ir.DataType.FLOAT and value.producer() and value.uses()]
+    return [
+        value
+        for value in varying
+        if value.type == ir.TensorType(ir.DataType.FLOAT) and value.producer() and value.uses()
+    ]
 
 
 def _values_before_losses(graph: ir.Graph) -> list[ir.Value]:

@@ -22,7 +22,7 @@ def run(code, model, **options):
     return script(LOAD + code, model, **options)
 
 
-def test_shrinking_returns_the_growth_and_says_how_much(convnet):
+def test_shrinking_returns_the_growth_and_says_how_much(hungry):
     code = """
 from predictor.engines.memory import resident_bytes
 model, image = load(), np.ones((1, 3, 800, 800), "f")
@@ -30,14 +30,14 @@ before = resident_bytes()
 model.run([image])
 peak = resident_bytes()
 print(peak - before, model.try_shrink_memory(), peak - resident_bytes(), model.try_shrink_memory())"""
-    growth, claimed, freed, again = map(int, run(code, convnet).split())
+    growth, claimed, freed, again = map(int, run(code, hungry).split())
     assert growth > 200e6
     assert freed > 0.9 * growth
     assert claimed == pytest.approx(freed, rel=0.02)
     assert again == 0
 
 
-def test_overlapping_runs_share_one_session_and_their_memory_shrinks(convnet):
+def test_overlapping_runs_share_one_session_and_their_memory_shrinks(hungry):
     code = """
 import gc, onnxruntime as ort
 from concurrent.futures import ThreadPoolExecutor
@@ -55,15 +55,15 @@ growth = resident_bytes() - before
 print(model.try_shrink_memory() > 0.9 * growth, sessions() == usual)"""
     if available_cores() < 2:
         pytest.skip("needs two cores")
-    assert run(code, convnet).split() == ["True"] * 3
+    assert run(code, hungry).split() == ["True"] * 3
 
 
-def test_below_the_budget_nothing_is_freed(convnet):
+def test_below_the_budget_nothing_is_freed(hungry):
     code = """
 model = load()
 model.run([np.ones((1, 3, 200, 200), "f")])
 print(model.try_shrink_memory(), model.try_shrink_memory(budget_mb=1) > 5e6)"""
-    assert run(code, convnet) == "0 True"
+    assert run(code, hungry) == "0 True"
 
 
 def test_threads_follow_affinity(dense):

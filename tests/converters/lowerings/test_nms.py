@@ -79,6 +79,7 @@ CASES = [
     case("multiclass_crossed", multiclass({"threshold": 0.05}, {}), floats(3, 40, 8, low=0, high=20), S),
     case("multiclass_octagons", multiclass({}), polygons(3, 40, corners=8), S, declines="quadrilaterals"),
     case("matrix", matrix, B, S, dynamic=FREE, more=[*SIZES, (np.repeat(B[:, :10], 4, axis=1), S), FLAT_AND_INVERTED]),
+    case("matrix_counted", lambda b, s: paddle.shape(matrix(b, s)[1][0]), B, S, dynamic=()),
     case("matrix_float64", matrix, B.astype("float64"), S.astype("float64")),
     case("nms", lambda b: (ops.nms(b, 0.3), ops.nms(b, 0.0)), B[0], more=[(B[0, :1],), (FLAT_AND_INVERTED[0][0],)]),
     case("nms_float64", lambda b: ops.nms(b, 0.3), FLAT_AND_INVERTED[0][0].astype("float64")),

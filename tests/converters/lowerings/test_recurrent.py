@@ -70,7 +70,7 @@ def test_refusals(tmp_path, kind):
     export(tmp_path, networks(kind, "float32"), x, lengths, state, dynamic=[(0, 1), (0,), (1,)], traced=True)
     session = session_for(plain_graph(tmp_path))
     refused = {
-        "is empty": [(x[:0], lengths[:0], state[:, :0]), (x[:, :0], lengths * 0, state)],
+        "at least 1": [(x[:0], lengths[:0], state[:, :0]), (x[:, :0], lengths * 0, state)],
         "sequence length": [(x, lengths + 1, state), (x, lengths - 3, state)],
         "wrong size": [(x, lengths[:1], state)],
         "does not fit": [(x, lengths, state[:, :1])],

@@ -16,6 +16,7 @@ from converters.repairs.attributes import narrow_float_attributes
 from converters.repairs.dataflow import drop_dead_operators
 from converters.sources.files import find_model
 from converters.worker.isolation import isolated
+from tests.faults import without_repair
 from tests.oracle import assert_same, export, floats, legacy_op, paddle_outputs, plain_graph, session_for, weight
 
 X = floats(3, 4)
@@ -34,7 +35,8 @@ def outline(program):
 def fires(name, folder):
     repaired, unrepaired = program_in(folder), program_in(folder)
     repair(repaired)
-    repair(unrepaired, skip=[name])
+    with without_repair(name):
+        repair(unrepaired)
     return outline(repaired) != outline(unrepaired)
 
 

@@ -237,8 +237,8 @@ def test_sigterm_drains(start_server, counter):
         assert (answer.result(), server.process.wait(30)) == (400_000, 0)
 
 
-def test_memory_shrinks_when_idle(start_server, convnet):
-    with start_server(f"m={convnet}") as server:
+def test_memory_shrinks_when_idle(start_server, hungry):
+    with start_server(f"m={hungry}") as server:
         Client(server, "grpc").infer("m", {"x0": floats(1, 3, 800, 800)})
         process = psutil.Process(server.process.pid)
         peak = process.memory_info().rss

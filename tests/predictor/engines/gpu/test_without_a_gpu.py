@@ -155,7 +155,9 @@ def test_other_libraries_tensors_are_ordered_on_the_users_stream(dense):
     streams = []
     source = types.SimpleNamespace(__dlpack__=lambda stream: streams.append(stream))
     feed = DeviceArray(runtime.to_ort_value(X), source)
-    (result,) = run_bound(load(dense).engine.session, {"x0": feed}, ["fetch_name_0"], Device(stream=77), None)
+    (result,) = run_bound(
+        load(dense, ("set_cpu_kernels", "none")).engine.session, {"x0": feed}, ["fetch_name_0"], Device(stream=77), None
+    )
     assert streams == [77]
     np.testing.assert_allclose(result.copy(), dense_answer(X), atol=1e-5)
 
