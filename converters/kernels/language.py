@@ -374,9 +374,13 @@ def as_floats(count: Int, lanes: int) -> Value:
     return shuffle(single, None, [0] * lanes)
 
 
+def first_lane(x: Value) -> Value:
+    return emit(x.type[x.type.index(" x ") + 3 : -1], f"extractelement {x}, i32 0")
+
+
 def whole_part(x: Value) -> Value:
     """Of the first lane, as an integer. It must fit."""
-    return convert(emit("float", f"extractelement {x}, i32 0"), "fptosi", INTEGER)
+    return convert(first_lane(x), "fptosi", INTEGER)
 
 
 def shuffle(one: Value, other: Value | None, lanes: Sequence[int]) -> Value:
@@ -384,6 +388,14 @@ def shuffle(one: Value, other: Value | None, lanes: Sequence[int]) -> Value:
     kind, mask = one.type.replace(str(one.lanes), str(len(lanes)), 1), ", ".join(f"i32 {lane}" for lane in lanes)
     second = "poison" if other is None else other.name
     return emit(kind, f"shufflevector {one}, {one.type} {second}, <{len(lanes)} x i32> <{mask}>")
+
+
+def joined(vectors: Sequence[Value]) -> Value:
+    """End to end, and padded to a power of two of them. LLVM takes it apart again, and drops the padding's work."""
+    if len(vectors) == 1:
+        return vectors[0]
+    pairs = itertools.zip_longest(vectors[::2], vectors[1::2])
+    return joined([shuffle(one, other, range(2 * one.lanes)) for one, other in pairs])
 
 
 def pick(sources: Sequence[tuple[Value, int]]) -> Value:

@@ -199,12 +199,16 @@ def _size_rings(job: Job, find_bands: Function) -> None:
         wanted = at_most(ceiling(size.value, at_least(constants.value * 2, job.limit(_STEP_BYTES))), rows.value)
         steps = round_up(choose(job.facts(start).is_alone > 0, 1, wanted), job.team)
         for index in loop(start, stop):
-            job.plan(index).set(phase_start=start, steps=steps, capacity=1)
+            job.plan(index).set(phase_start=start, steps=steps, capacity=1, goes_back=0)
+            Band.at(bands, index).set(first_held=0, held_stop=0)
         for step in loop(0, choose(stop - start > 1, steps, 0)):
             find_bands(job.address, bands, start, step)
             for index in loop(start, stop):
-                band = Band.at(bands, index)
-                job.plan(index).capacity = at_least(job.plan(index).capacity, band.stop - band.first)
+                band, plan = Band.at(bands, index), job.plan(index)
+                with when(band.first < band.stop):
+                    plan.goes_back |= choose(band.first < band.first_held, 1, 0)
+                    band.set(first_held=band.first, held_stop=at_least(band.held_stop, band.stop))
+                    plan.capacity = at_least(plan.capacity, band.held_stop - band.first)
         used = Variable(0)
         for index in loop(start, stop):
             plan = job.plan(index)

@@ -88,6 +88,7 @@ class LayerPlan(Record):
     is_kept: Int  # It outlives its phase, whole.
     overlap: Int  # Rows that neighbouring bands both need.
     capacity: Int  # In rows.
+    goes_back: Int  # Some step starts before the one before it, as when its readers take turns.
     offset: Int
     next_kept: Int
 

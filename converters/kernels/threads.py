@@ -156,9 +156,9 @@ def _take_share(make: Function, find_bands: Function, address: Int, thread: Int,
             for index in loop(start, phase.phase_stop):
                 band, rows = Band.at(memory.bands, index), Rows.at(memory.rows, index)
                 with when(band.first < band.stop):
-                    with when(
-                        (band.first < band.first_held) | (band.first >= band.held_stop)
-                    ):  # Nothing held is of use.
+                    # Where nothing held is of use, starting the ring anew keeps the band in one piece.
+                    is_past = band.first >= band.held_stop + job.plan(index).goes_back
+                    with when((band.first < band.first_held) | is_past):
                         band.set(first_held=band.first, held_stop=band.first)
                         rows.origin = choose(job.plan(index).is_kept > 0, rows.origin, band.first)
                     with when(band.held_stop < band.stop):

@@ -31,8 +31,8 @@ from converters.kernels.language import (
 )
 from converters.kernels.layers.layer import Call, Layer, Read, likely
 from converters.kernels.layers.pixels import transposed
-from converters.kernels.layers.products import Panels, Tile
 from converters.kernels.layers.reductions import combined, repeated
+from converters.kernels.layers.tiles import Panels, Tile
 from converters.kernels.layers.windows import larger
 
 _QUERIES = 48  # At a time, at most.

@@ -19,10 +19,12 @@ from converters.kernels.language import (
     Value,
     Variable,
     at_most,
+    joined,
     load,
     loop,
     repeat,
     round_up,
+    shuffle,
     store,
 )
 from converters.kernels.records import Record
@@ -226,13 +228,15 @@ class Call:
     def epilogue_reads(self) -> list[Read]:
         return self.layer.reads[len(self.layer.sources) :]
 
-    def finish(self, result: Any, offset: Int, operand: Callable[[Read], Value]) -> Value:
-        """The epilogue, for the vector of channels at that offset."""
+    def finish(self, result: Any, offsets: Sequence[Int], operand: Callable[[Read], Value]) -> Value:
+        """The epilogue, for the vectors of channels at those offsets, joined into one."""
 
         def value_of(term: Term) -> Value:
             if isinstance(term.leaf, Read):
                 return operand(term.leaf)
-            return result if term is RESULT else load(self._addresses[term] + offset, self.lanes)
+            return (
+                result if term is RESULT else joined([load(self._addresses[term] + at, self.lanes) for at in offsets])
+            )
 
         return self.layer.epilogue.evaluate(value_of)
 
@@ -245,10 +249,18 @@ class Call:
         return [address + pixels * tensor.pixel_bytes for address, tensor in zip(addresses, tensors)]
 
     def store_result(self, result: Value, addresses: Sequence[Int], offset: Int) -> None:
-        operands = dict(zip(self.epilogue_reads, addresses[1:]))
-        store(
-            addresses[0] + offset, self.finish(result, offset, lambda read: load(operands[read] + offset, self.lanes))
-        )
+        self.store_results([(result, addresses, offset)])
+
+    def store_results(self, results: Sequence[tuple[Value, Sequence[Int], Int]]) -> None:
+        """Their epilogues go in step, so that no instruction waits for the one before."""
+
+        def operand(read: Read) -> Value:
+            place = 1 + self.epilogue_reads.index(read)
+            return joined([load(addresses[place] + offset, self.lanes) for _, addresses, offset in results])
+
+        whole = self.finish(joined([value for value, _, _ in results]), [offset for *_, offset in results], operand)
+        for index, (_, addresses, offset) in enumerate(results):
+            store(addresses[0] + offset, shuffle(whole, None, range(index * self.lanes, (index + 1) * self.lanes)))
 
 
 def covering(count: int, width: int) -> list[int]:

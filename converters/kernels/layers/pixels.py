@@ -58,7 +58,7 @@ class Elementwise(Layer):
                     return load_repeated(pixels[read], call.lanes)
                 return load(pixels[read] + offset, call.lanes)
 
-            store(target + offset, call.finish(None, offset, operand))
+            store(target + offset, call.finish(None, [offset], operand))
 
     def _row_start(self, call: Call, read: Read, image: Int, y: Int) -> Int:
         rows, spread = call[read], _spread(read)

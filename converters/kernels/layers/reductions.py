@@ -58,6 +58,14 @@ def over_channels(kind: str, channels: int, lanes: int, item: Callable[[Int, int
     return total / float(channels) if kind == "mean" else total
 
 
+def each_piece(channels: int, lanes: int) -> Iterator[tuple[Int, int]]:
+    """The offset and the lanes of pieces that cover each channel once."""
+    whole = channels - channels % lanes
+    yield from ((offset, lanes) for offset in loop(0, whole * FLOAT_BYTES, lanes * FLOAT_BYTES))
+    if whole < channels:
+        yield whole * FLOAT_BYTES, channels - whole
+
+
 def repeated(single: Value, lanes: int) -> Value:
     return shuffle(single, None, [0] * lanes)
 

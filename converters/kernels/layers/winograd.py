@@ -31,7 +31,7 @@ from converters.kernels.language import (
     when,
 )
 from converters.kernels.layers.layer import Call, Layer
-from converters.kernels.layers.products import Panels, Tile, upcoming_weights
+from converters.kernels.layers.tiles import Panels, Tile, upcoming_weights
 
 _KERNEL_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
 _PRODUCTS = 16

@@ -27,6 +27,7 @@ from converters.kernels.layers.layer import covering
 from converters.runtime.instruction_sets import InstructionSet
 
 _MAX_TILE_ROWS = 12
+_PAIRED_PREFETCHES = 2  # Lines, for each three rows of a panel.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Panels:
     lanes: int
     vectors: int
     rows: int  # Of a tile.
+    is_paired: bool = False
 
     @classmethod
     def for_columns(cls, columns: int, target: InstructionSet) -> Panels:
@@ -52,6 +54,15 @@ class Panels:
             return panels.count * panels.vectors * (1 + loads_per_product / 5)
 
         return min(map(with_vectors, range(1, min(needed, target.widest_tile) + 1)), key=cost)
+
+    @classmethod
+    def for_pairs(cls, columns: int, target: InstructionSet) -> Panels:
+        """Such a tile holds three rows of the panel, three factors and two of their sums."""
+
+        choices = (
+            cls(columns, target.lanes, vectors, (target.registers - 5) // vectors - 3, True) for vectors in (2, 3)
+        )
+        return min(choices, key=lambda panels: panels.count * panels.vectors)
 
     @property
     def width(self) -> int:
@@ -82,13 +93,14 @@ class Panels:
             packed[panel, ..., vector, :] = matrices[..., start : start + self.lanes]
         return packed
 
-    def each_tile(self, count: Int) -> Iterator[tuple[Int, int, Int]]:
+    def each_tile(self, count: Int, one_by_one: Value | bool = False) -> Iterator[tuple[Int, int, Int]]:
         """Covers `count` rows. Gives each tile's first row and height, and a first row at which no tiles overlap.
 
         A last tile overlaps the one before, unless so few rows are left that they are quicker one by one.
         """
         left = count % self.rows
         tiled = choose((count > self.rows) & (left * 3 > self.rows), count, count - left)
+        tiled = choose(one_by_one, 0, tiled)
         for first in loop(0, tiled, self.rows):
             yield at_most(first, count - self.rows), self.rows, first
         for first in loop(tiled, count):
@@ -98,7 +110,7 @@ class Panels:
 class Tile:
     def __init__(self, initial: Sequence[Sequence[Value]]) -> None:
         self._sums = [[Variable(value) for value in row] for row in initial]
-        self._lanes = initial[0][0].lanes
+        self._lanes, self.height = initial[0][0].lanes, len(initial)
 
     @property
     def values(self) -> list[list[Value]]:
@@ -139,10 +151,27 @@ class Tile:
                 for vector, total in zip(vectors, totals):
                     total.value = fma(factor, vector, total.value)
 
+    def add_paired_product(self, left: Int, left_pitch: int, right: Int, third: int, upcoming: Int) -> None:
+        """See `paired.py`. The three rows of `right` that go together lie together."""
+        size, count = self._lanes * FLOAT_BYTES, len(self._sums[0])
+        for k in loop(0, third):
+            group = right + k * (3 * count * size)
+            vectors = [
+                [load(group + (row * count + at) * size, self._lanes) for row in range(3)] for at in range(count)
+            ]
+            for line in range(0 if upcoming is None else _PAIRED_PREFETCHES):
+                prefetch(upcoming + (_PAIRED_PREFETCHES * k + line) * LINE_BYTES)
+            for index, totals in enumerate(self._sums):
+                start = left + k * FLOAT_BYTES + index * left_pitch
+                one, other, alone = (load_repeated(start + at * third * FLOAT_BYTES, self._lanes) for at in range(3))
+                for (for_one, for_other, for_alone), total in zip(vectors, totals):
+                    total.value = fma(one + for_other, other + for_one, fma(alone, for_alone, total.value))
+
 
 def upcoming_weights(panels: Panels, weights: Int, depth: int, first_row: Int, height: int) -> Int:
     """A tile's share of the weights that follow these, so that they are in the cache when their turn comes."""
     size = depth * panels.row_bytes
     if height == 1:
         return None
-    return weights + size + at_most(first_row // height * (depth * LINE_BYTES), size - depth * LINE_BYTES)
+    share = (depth // 3 * _PAIRED_PREFETCHES if panels.is_paired else depth) * LINE_BYTES
+    return weights + size + at_most(first_row // height * share, size - share)
