@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -129,6 +130,10 @@ def _extreme(bound: Callable[[Value, Value], Value]) -> Callable[..., Value]:
     return lambda *operands: functools.reduce(lambda a, b: choose(b != b, b, bound(a, b)), operands)
 
 
+def _choice(test: Callable[[Value, Value], Value], one: Value, other: Value, then: Value, otherwise: Value) -> Value:
+    return choose(test(one, other), then, otherwise)
+
+
 # Each takes its operands, then its attributes by name. The number says roughly how many instructions it is.
 FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "Add": (lambda a, b: a + b, 1),
@@ -156,3 +161,6 @@ FUNCTIONS: dict[str, tuple[Callable[..., Any], int]] = {
     "Mish": (mish, 28),
     "Elu": (elu, 18),
 }
+# A Where with the comparison that decides it: the two that are compared, then the two to choose from.
+CHOICES = {"Greater": operator.gt, "GreaterOrEqual": operator.ge, "Less": operator.lt, "LessOrEqual": operator.le}
+FUNCTIONS |= {f"Where {name}": (functools.partial(_choice, test), 2) for name, test in CHOICES.items()}

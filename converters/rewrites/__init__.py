@@ -38,6 +38,7 @@ def stages(device: Device | None) -> list[Stage]:
         shapes.RULES,
         [selection.pick_token_early],
         [attention.fuse_attention, shapes.merge_transposes] if on_gpu else [],
+        [activations.labels_through_floats] if on_cpu else [],
         [activations.softmax_over_planes, shapes.widen_scalar] if on_cpu else [],  # For what our kernels leave.
         Pass("share_sizes", shapes.share_sizes),
         [zero_denormal_weights],  # After everything that multiplies weights, which makes new ones.

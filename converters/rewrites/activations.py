@@ -7,10 +7,11 @@ import math
 import numpy as np
 
 from converters.graph.builder import Builder, Var
-from converters.graph.matching import Node, is_float32, maker, near, rule, same
+from converters.graph.matching import Node, is_float32, maker, near, rule, same, users
 from converters.rewrites.affine import as_affine
 
 _SIXTH = 1 / 6
+_EXACT_IN_FLOAT32 = 2**24
 _MANY_CLASSES = 64
 
 
@@ -136,6 +137,28 @@ def softmax_over_planes(g: Builder, node: Node) -> Var | None:
     return powers * g.Reciprocal(total).reshape(x.sizes(0, axis), 1, x.sizes(axis + 1))
 
 
+@rule("Reshape")
+def softmax_without_flattening(g: Builder, node: Node) -> Var | None:
+    """As ONNX's converter spells a softmax from before opset 13."""
+    softmax, sizes = maker(node[0], "Softmax"), maker(node[1], "Shape", shared=True)
+    flatten = softmax and maker(softmax[0], "Flatten")
+    if not softmax or not flatten or not sizes or sizes.attrs or not same(sizes[0], x := flatten[0]):
+        return None
+    is_last = flatten.attrs.get("axis", 1) in (-1, x.rank - 1) and softmax.attrs.get("axis", -1) in (-1, 1)
+    return softmax.on(x, axis=-1) if is_last else None
+
+
+@rule("ArgMax")
+def labels_through_floats(g: Builder, node: Node) -> Var | None:
+    """Our kernels can then find them, without the scores ever leaving the cache."""
+    classes = node[0].shape[node.attrs.get("axis", 0)]
+    if not is_float32(node[0]) or not classes or classes > _EXACT_IN_FLOAT32:
+        return None
+    if all(user.op_type == "Cast" and is_float32(user.out) for user in users(node.out)):
+        return None
+    return node.on().astype(np.float32).astype(np.int64)
+
+
 @rule("Pow")
 def square_as_product(g: Builder, node: Node) -> Var | None:
     exponent = node.const(1)
@@ -143,4 +166,11 @@ def square_as_product(g: Builder, node: Node) -> Var | None:
     return node[0] * node[0] if is_square and is_float32(node.out) and node[0].rank == node.out.rank else None
 
 
-RULES = [recognize_layer_norm, recognize_hard_swish, recognize_gelu, merge_residual_gate, square_as_product]
+RULES = [
+    softmax_without_flattening,
+    recognize_layer_norm,
+    recognize_hard_swish,
+    recognize_gelu,
+    merge_residual_gate,
+    square_as_product,
+]

@@ -9,20 +9,25 @@ import numpy as np
 
 from converters.kernels.language import (
     FLOAT_BYTES,
+    LINE_BYTES,
     Int,
     Variable,
     at_most,
     choose,
+    clamp,
     either,
     loop,
     repeat,
+    round_up,
 )
-from converters.kernels.layers.layer import Call, Layer, Slide, copy
+from converters.kernels.layers.layer import Call, Layer, Slide, copy, fill, likely
 from converters.kernels.layers.paired import paired_product
 from converters.kernels.layers.product import CHUNK_BYTES, Product, passes_for, row_pitch
 from converters.kernels.layers.tiles import Panels
 
 _COPIED_BYTES = 16 * 1024  # Of windows, where the weights are few enough to be read again for each such chunk.
+_FEW_WEIGHTS_BYTES = 48 * 1024
+_MIN_PADDED_WIDTH = 40
 
 
 @dataclass(eq=False)
@@ -46,8 +51,54 @@ class Dense(Layer):
         )
         if self.is_pointwise:
             self._write_in_place(call, product)
+        elif type(product) is Product and passes == 1 and self._suits_padded_rows():
+            self._write_with_padded_rows(call, product)
         else:
             self._write_with_copied_windows(call, product)
+
+    def _suits_padded_rows(self) -> bool:
+        """Each row meets all the weights, and ends in a tile that is partly wasted."""
+        is_wide = likely(self.output.width) >= _MIN_PADDED_WIDTH
+        return is_wide and self.kernel.nbytes <= _FEW_WEIGHTS_BYTES and self.columns.dilation == 1 < self.columns.size
+
+    def _write_with_padded_rows(self, call: Call, product: Product) -> None:
+        """In a padded copy of a row, each window's pixels lie together, so the windows need no copies of their own."""
+        rows, columns, pixel_bytes = self.sources[0].rows, self.columns, self.kernel.shape[2] * FLOAT_BYTES
+        assert rows is not None
+        source = call[self.sources[0]]
+        budget = _COPIED_BYTES * columns.size // columns.stride
+        pitch = round_up((product.most_rows(budget) * columns.stride + columns.size) * pixel_bytes, LINE_BYTES)
+        padded, step = call.scratch(rows.size * pitch), product.chunk(call.output.width, budget)
+        call.cycles += rows.size * columns.stride * pixel_bytes / LINE_BYTES
+        for row, image, y in call.each_row():
+            for first in loop(0, call.output.width, step):
+                count, left = at_most(step, call.output.width - first), first * columns.stride - columns.before
+                length = (count - 1) * columns.stride + columns.size
+                for tap_row in loop(0, rows.size):
+                    above = y * rows.stride - rows.before + tap_row * rows.dilation
+                    start = choose((above >= 0) & (above < source.height), clamp(-left, 0, length), length)
+                    stop, target = clamp(source.width - left, start, length), padded + tap_row * pitch
+                    fill(target, start * pixel_bytes, call.target.lanes)
+                    self._copy_pixels(
+                        call, image * source.height + above, left + start, stop - start, target + start * pixel_bytes
+                    )
+                    fill(target + stop * pixel_bytes, (length - stop) * pixel_bytes, call.target.lanes)
+                depth = product.depth // rows.size
+                parts = [(padded + index * pitch, columns.stride * pixel_bytes, depth) for index in range(rows.size)]
+                product.write(parts, count, call.moved(call.pixel_addresses(row), first))
+
+    def _copy_pixels(self, call: Call, row: Int, x: Int, count: Int, target: Int) -> None:
+        """All the sources' channels, with no gaps."""
+        pixel_bytes = self.kernel.shape[2] * FLOAT_BYTES
+        starts = [call[read].row(row) + x * read.tensor.pixel_bytes for read in self.sources]
+        if [read.tensor.pixel_bytes for read in self.sources] == [pixel_bytes]:
+            fill(target, count * pixel_bytes, call.target.lanes, starts[0])
+            return
+        for index in loop(0, count):
+            place = target + index * pixel_bytes
+            for read, start in zip(self.sources, starts):
+                copy(place, start + index * read.tensor.pixel_bytes, read.count, call.target.lanes)
+                place += read.count * FLOAT_BYTES
 
     def _write_in_place(self, call: Call, product: Product) -> None:
         for row, pixels in call.each_stretch(self.reads):

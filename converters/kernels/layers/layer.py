@@ -19,6 +19,8 @@ from converters.kernels.language import (
     Value,
     Variable,
     at_most,
+    either,
+    floats,
     joined,
     load,
     loop,
@@ -276,3 +278,12 @@ def copy(target: Int, source: Int, count: int, lanes: int) -> None:
         store(target + offset, load(source + offset, width))
     for offset in offsets[rolled:]:
         store(target + offset, load(source + offset, width))
+
+
+def fill(target: Int, size: Int, lanes: int, source: Int = None) -> None:
+    """That many bytes, with the floats at `source`, or else with zeros."""
+    for is_long in either(size >= lanes * FLOAT_BYTES):
+        width = lanes if is_long else 1
+        for start in loop(0, size, width * FLOAT_BYTES):
+            offset = at_most(start, size - width * FLOAT_BYTES)
+            store(target + offset, floats(width, 0) if source is None else load(source + offset, width))

@@ -39,7 +39,6 @@ from converters.kernels.layers.tiles import Panels, Tile
 
 _ROW_CYCLES, _VECTOR_CYCLES = 25, 11  # To scale a row: once, and for each vector of it.
 _SQUARES = (1e-30, 1e36)  # The mean squares of a row that have lost nothing to underflow or overflow.
-_SCALES = (2.0**-60, 2.0**30)  # Of the channels and columns that matter, so that products of scales stay in range.
 # An output gets rounding errors even from inputs that it has no weight for. So few weights may be next to nothing.
 _FAINT, _MAX_FAINT_SHARE = 2.0**-10, 0.1
 # Each row's notes.
@@ -58,7 +57,7 @@ def paired_product(call: Call, matrix: np.ndarray, bias: np.ndarray) -> Product 
     by_column = _magnitudes(_divided(matrix, by_channel[:, None]), axis=0)
     scaled = _divided(_divided(matrix, by_channel[:, None]), by_column)
     in_use = scaled[by_channel > 0][:, by_column > 0]
-    if not in_use.size or np.mean(np.abs(in_use) < _FAINT) > _MAX_FAINT_SHARE or by_column.max() > _SCALES[1]:
+    if not in_use.size or np.mean(np.abs(in_use) < _FAINT) > _MAX_FAINT_SHARE:
         return None
     return _PairedProduct(call, scaled, bias, by_channel, by_column)
 

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+
+import numpy as np
 
 from converters.kernels.functions import exp_of_negative
 from converters.kernels.language import (
@@ -13,6 +16,7 @@ from converters.kernels.language import (
     Value,
     Variable,
     as_floats,
+    choose,
     floats,
     fold_lanes,
     load,
@@ -66,6 +70,10 @@ def each_piece(channels: int, lanes: int) -> Iterator[tuple[Int, int]]:
         yield whole * FLOAT_BYTES, channels - whole
 
 
+def _piece(pixel: Int, offset: Int, lanes: int) -> Value:
+    return load(pixel + offset, lanes)
+
+
 def repeated(single: Value, lanes: int) -> Value:
     return shuffle(single, None, [0] * lanes)
 
@@ -98,8 +106,31 @@ class ChannelReduction(_PerPixel):
             self._write_pixel(call, pixel, results)
 
     def _write_pixel(self, call: Call, pixel: Int, results: list[Int]) -> None:
-        total = over_channels(self.kind, self.sources[0].count, call.target.lanes, lambda at, n: load(pixel + at, n))
+        total = over_channels(self.kind, self.sources[0].count, call.target.lanes, functools.partial(_piece, pixel))
         call.store_result(total, results, 0)
+
+
+@dataclass(eq=False)
+class BestChannel(_PerPixel):
+    """The first of the largest, as a float."""
+
+    def write(self, call: Call) -> None:
+        countdown = call.constant(np.arange(self.sources[0].count, 0, -1))
+        for pixel, results in self.each_pixel(call):
+            call.store_result(self._search(call, pixel, countdown), results, 0)
+
+    def _search(self, call: Call, pixel: Int, countdown: Int) -> Value:
+        channels = self.sources[0].count
+        lanes = min(channels, call.target.lanes)
+
+        def largest(initial: float, item: Callable[[Int], Value]) -> Value:
+            best, last = Variable(floats(lanes, initial)), (channels - lanes) * FLOAT_BYTES
+            for offset in loop(0, last, lanes * FLOAT_BYTES):
+                best.value = larger(item(offset), best.value)  # In this order, NaN loses.
+            return fold_lanes(larger(item(last), best.value), larger)
+
+        top = repeated(largest(-np.inf, lambda at: load(pixel + at, lanes)), lanes)
+        return channels - largest(1, lambda at: choose(load(pixel + at, lanes) == top, load(countdown + at, lanes), 1))
 
 
 @dataclass(eq=False)
@@ -114,7 +145,7 @@ class LayerNorm(_PerPixel):
 
     def _write_pixel(self, call: Call, pixel: Int, results: list[Int]) -> None:
         channels, lanes = self.output.channels, call.lanes
-        mean = over_channels("mean", channels, lanes, lambda at, n: load(pixel + at, n))
+        mean = over_channels("mean", channels, lanes, functools.partial(_piece, pixel))
 
         def centred(at: Int, n: int) -> Value:
             return load(pixel + at, n) - repeated(mean, n)
@@ -135,7 +166,7 @@ class Softmax(_PerPixel):
 
     def _write_pixel(self, call: Call, pixel: Int, powers: Int, results: list[Int]) -> None:
         channels, lanes = self.output.channels, call.lanes
-        top = over_channels("max", channels, lanes, lambda at, n: load(pixel + at, n))
+        top = over_channels("max", channels, lanes, functools.partial(_piece, pixel))
 
         def power(at: Int, n: int) -> Value:
             store(powers + at, value := exp_of_negative(load(pixel + at, n) - repeated(top, n)))

@@ -13,7 +13,7 @@ from converters.graph import formulas
 from converters.graph.formulas import Size
 from converters.graph.sizes import Operation
 from converters.kernels.epilogue import Term
-from converters.kernels.functions import FUNCTIONS
+from converters.kernels.functions import CHOICES, FUNCTIONS
 from converters.kernels.layers.layer import Read, Tensor
 from converters.kernels.layers.pixels import Elementwise
 from converters.kernels.readers.dense import pointwise_maker
@@ -28,31 +28,45 @@ def per_channel(values: np.ndarray | float, counts: Sequence[int]) -> Term:
     return Term(leaf=np.broadcast_to(np.asarray(values, np.float32), counts).ravel())
 
 
+@reads("Where")
+def choice(network: Network, node: Operation) -> View:
+    test = operand(node).producer()
+    if (
+        test is None
+        or test.domain
+        or test.op_type not in CHOICES
+        or operand(Operation(network.analysis, test)).dtype != ir.DataType.FLOAT
+    ):
+        raise Decline("it does not compare floats")
+    return _function(network, node, f"Where {test.op_type}", [*test.inputs, *node.raw.inputs[1:]])
+
+
 @reads(*FUNCTIONS)
 def elementwise(network: Network, node: Operation) -> View:
+    return _function(network, node, node.op_type, node.raw.inputs)
+
+
+def _function(network: Network, node: Operation, name: str, operands: Sequence[ir.Value | None]) -> View:
     result = node.raw.outputs[0]
-    known = [network.views[value] for value in node.raw.inputs if value in network.views]
+    known = [network.views[value] for value in operands if value in network.views]
     if not known or result.dtype != ir.DataType.FLOAT:
         raise Decline("its operands are outside")
     shape = network.shape(result)
     roles = _roles_of_result(known, shape)
     counts = channel_shape(roles, shape)
-    if np.prod(counts) < FEW_CHANNELS and FUNCTIONS[node.op_type][1] > _CHEAP_INSTRUCTIONS:
+    if np.prod(counts) < FEW_CHANNELS and FUNCTIONS[name][1] > _CHEAP_INSTRUCTIONS:
         raise Decline("it has few channels")
-    given = {index: _view_or_constant(network, operand(node, index), roles) for index in node.given}
-    sides, terms = (
-        _sides_of_result(network, [view for view in given.values() if isinstance(view, View)], roles, shape),
-        {},
-    )
-    for index, item in given.items():
-        terms[index] = (
-            _tensor_term(network, item, sides, roles, shape) if isinstance(item, View) else per_channel(item, counts)
-        )
+    given = {index: _view_or_constant(network, value, roles) for index, value in enumerate(operands) if value}
+    sides = _sides_of_result(network, [view for view in given.values() if isinstance(view, View)], roles, shape)
+    terms = {
+        index: _tensor_term(network, item, sides, roles, shape) if isinstance(item, View) else per_channel(item, counts)
+        for index, item in given.items()
+    }
     if node.op_type == "Add" and (biased := _with_bias(network, node, list(terms.values()))):
         return network.view_of(biased, roles, shape)
     if node.op_type == "Clip":
         terms = {1: per_channel(-np.inf, counts), 2: per_channel(np.inf, counts)} | terms
-    term = Term(node.op_type, tuple(terms[index] for index in sorted(terms)), node.attrs)
+    term = Term(name, tuple(terms[index] for index in sorted(terms)), node.attrs)
     return _made(network, term, sides, roles, shape)
 
 

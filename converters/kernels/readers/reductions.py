@@ -6,16 +6,17 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+import onnx_ir as ir
 
 from converters.errors import Decline
 from converters.graph import sizes
 from converters.graph.sizes import Operation
 from converters.kernels.epilogue import RESULT, Term
 from converters.kernels.layers.layer import Read, Tensor
-from converters.kernels.layers.reductions import ChannelReduction, LayerNorm, PixelReduction, Softmax
+from converters.kernels.layers.reductions import BestChannel, ChannelReduction, LayerNorm, PixelReduction, Softmax
 from converters.kernels.readers.dense import pointwise_maker
 from converters.kernels.readers.elementwise import per_channel
-from converters.kernels.readers.registry import inside, reads
+from converters.kernels.readers.registry import inside, operand, reads
 from converters.kernels.views import Network, View
 
 _KINDS = {"ReduceMean": "mean", "ReduceSum": "sum", "GlobalAveragePool": "mean", "GlobalMaxPool": "max"}
@@ -39,6 +40,21 @@ def reduction(network: Network, node: Operation) -> View:
         result = _over_pixels(network, read, kind)
     else:
         raise Decline("it reduces neither all the channels nor all the pixels")
+    return network.view_of(result, view.roles, kept).reshaped(network.shape(node.raw.outputs[0]))
+
+
+@reads("Cast")
+def best_channel(network: Network, node: Operation) -> View:
+    """Regions make only floats, so a rewrite gives each ArgMax a way through them."""
+    raw = operand(node).producer()
+    if raw is None or raw.op_type != "ArgMax" or node.raw.outputs[0].dtype != ir.DataType.FLOAT:
+        raise Decline("it is another cast")
+    search = Operation(network.analysis, raw)
+    view, axes = inside(network, search), search.axes(default=0)
+    if not _covers(view, axes, "c") or search.attrs.get("select_last_index"):
+        raise Decline("it does not find a pixel's first best channel")
+    read, kept = network.read(view), [1 if axis in axes else size for axis, size in enumerate(view.shape)]
+    result = network.add(BestChannel(Tensor(*read.tensor.sizes, 1), [read])).output
     return network.view_of(result, view.roles, kept).reshaped(network.shape(node.raw.outputs[0]))
 
 

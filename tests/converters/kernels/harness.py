@@ -15,7 +15,7 @@ from converters.graph.builder import Builder, Var
 from converters.graph.packing import pack
 from converters.kernels import language, library
 from converters.kernels.compiler import compile_regions
-from converters.kernels.layers import dense
+from converters.kernels.layers import dense, product
 from converters.report import ConversionReport
 from converters.runtime import control
 from converters.runtime.instruction_sets import INSTRUCTION_SETS, best_instruction_set
@@ -72,7 +72,8 @@ def _with_fenced_scratch():
 def tiny_caches():
     """So that small tensors take the paths that large ones do: many steps, rings, chunks and all the threads."""
     with (
-        mock.patch.multiple(dense, _CHUNK_BYTES=1, _COPIED_BYTES=1, _MAX_DEPTH=64),
+        mock.patch.multiple(dense, CHUNK_BYTES=1, _COPIED_BYTES=1),
+        mock.patch.multiple(product, CHUNK_BYTES=1, _MAX_DEPTH=64),
         mock.patch.object(Fused, "SHRINK", 7),
     ):
         yield

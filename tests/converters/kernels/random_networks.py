@@ -149,6 +149,7 @@ STEPS = [
         conv(g, x, rng, 4 * rng.choice(CHANNELS), strides=[2, 2]), blocksize=2, mode=str(rng.choice(["DCR", "CRD"]))
     ),
     lambda g, x, other, rng: g.Softmax(x, axis=1),
+    lambda g, x, other, rng: conv(g, g.Relu(conv(g, x, rng, int(rng.integers(130, 200)))), rng, 150),  # Paired.
     lambda g, x, other, rng: g.Sin(x),  # Left to ONNX Runtime.
     lambda g, x, other, rng: normed(g, x.transpose(0, 2, 3, 1), rng).transpose(0, 3, 1, 2),
     as_tokens(lambda g, x, rng: x + linear(g, g.Gelu(linear(g, normed(g, x, rng), rng, 200)), rng, x.shape[2])),

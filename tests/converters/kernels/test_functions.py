@@ -33,22 +33,23 @@ CANCELLING = {
     "HardSwish": lambda x: x * np.clip(x / 6 + 0.5, 0, 1),
     "Gelu": lambda x: x * (1 + erf(x / math.sqrt(2))) / 2,
 }
+OPERATORS = [name for name in FUNCTIONS if not name.startswith("Where")]  # Those are among the layers' tests.
 BINARY = ("Add", "Sub", "Mul", "Div", "Max", "Min", "PRelu")
 
 
 def test_every_function_has_a_row():
-    assert {*EXACT, *CANCELLING} == set(FUNCTIONS)
+    assert {*EXACT, *CANCELLING} == set(OPERATORS)
 
 
 @pytest.mark.parametrize("target", TARGETS)
 def test_digits_and_special_values(target):
     def network(g, x, y):
         inside = g.Conv(x, np.ones((16, 1, 1, 1), "f"), group=16)
-        return [g.emit(name, inside, *[y] * (name in BINARY)) for name in FUNCTIONS]
+        return [g.emit(name, inside, *[y] * (name in BINARY)) for name in OPERATORS]
 
     fused = Fused(graph_of(network, X.shape, X.shape), target)
     assert fused.left == ["Region"]
-    for name, got in zip(FUNCTIONS, fused.run([X, Y])):
+    for name, got in zip(OPERATORS, fused.run([X, Y])):
         with np.errstate(all="ignore"):
             want = (EXACT | CANCELLING)[name](X.astype(np.float64)).astype("f")
             slack = np.nan_to_num(np.minimum(np.abs(X), 8) * 2e-7) * (name in CANCELLING) + 1e-35

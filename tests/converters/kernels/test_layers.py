@@ -32,6 +32,8 @@ FUSED = {
     "shuffled_without_a_copy": (IMAGE, lambda g, x, rng: conv(g, shuffle(g, conv(g, x, rng, 20), rng), rng, 9), 5),
     "narrow_groups": (IMAGE, lambda g, x, rng: conv(g, x, rng, 24, [3, 3], groups=6), 3),
     "wide_groups": (IMAGE, lambda g, x, rng: conv(g, x, rng, 10, [3, 3], groups=2), 5),
+    "choices": (IMAGE, lambda g, x, rng: g.Where((y := conv(g, x, rng, 20)) > 0.3, g.Where(y <= 1, y, -y), 0.5), 3),
+    "labels": (IMAGE, lambda g, x, rng: g.ArgMax(g.Relu(conv(g, x, rng, 35) - 2), axis=1).astype("f"), 3),
     "pyramid": (IMAGE, pyramid, 8),
     "signal": (TOKENS, parts.signal, 1),
     "feed_forward": (

@@ -129,6 +129,7 @@ RULES = {
         [lambda x: deconv(x, 3, 3, 2), lambda x: F.conv2d_transpose(x, w(4, 3, 2, 2), stride=[2, 1])],
     ),
     "recognize_layer_norm": (TOKENS, [spelt_out_norm], [lambda x: spelt_out_norm(x, axis=1)]),
+    "labels_through_floats": (IMAGES, [lambda x: x.argmax(1)], [lambda x: x.argmax(2)]),
     "fold_into_layer_norm": (
         TOKENS,
         [lambda x: F.layer_norm(x, 8, w(8)) * w(8, seed=1) + w(8, seed=2)],
@@ -212,7 +213,7 @@ def rule_names():
 
 
 def test_every_rule_has_a_row():
-    assert rule_names() == set(RULES)
+    assert rule_names() == {*RULES, "softmax_without_flattening"}  # That one is for ONNX files, and tested on them.
 
 
 @pytest.mark.parametrize(

@@ -63,6 +63,14 @@ def test_a_specialised_file_looks_and_answers_as_before(name, tmp_path):
         assert_same(model.run([x]), ort.InferenceSession(path).run(None, {"x": x}))
 
 
+@pytest.mark.parametrize("axis", [1, 3])
+def test_an_old_softmax_over_the_last_axis_is_one_node_again(axis):
+    body = f"{LAYER} f = Flatten<axis={axis}>(h) p = Softmax(f) t = Shape(h) y = Reshape(p, t)"
+    source = OnnxSource(model_of(body).SerializeToString())
+    rewrites = specialise(source, ConversionOptions(), Target("cpu")).report.rewrites
+    assert ("softmax_without_flattening" in rewrites) == (axis == 3)
+
+
 def test_changed_external_weights_are_not_mistaken_for_the_old(tmp_path):
     path = saved(model_of(f"{LAYER} y = Relu(h)"), tmp_path, save_as_external_data=True, location="w", size_threshold=0)
     before = load(path).run([IMAGE])
