@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import itertools
+import logging
 from collections.abc import Iterable, Iterator
 
 import onnx_ir as ir
 from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
 from converters.graph.nodes import IR_VERSION, OPSET, detach
+
+logging.getLogger("onnx_ir").setLevel(logging.WARNING)  # Paddle would print each step of its passes.
 
 
 def subgraphs(node: ir.Node) -> list[ir.Graph]:
