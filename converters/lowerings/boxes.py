@@ -151,7 +151,7 @@ def yolo_box(
     if clip_bbox:
         low, high = g.Where(low > 0, low, 0), g.Where(high < extent - 1, high, extent - 1)  # Drops NaN, as Paddle.
     boxes = g.Where(is_dropped, 0, g.Concat(low, high, axis=2))
-    scores = _score(g, fields[:, :, 5:]) * g.Where(is_dropped, 0, confidence)
+    scores = g.Where(is_dropped, 0, _score(g, fields[:, :, 5:]) * confidence)  # Even where a class's score is NaN.
     return (
         boxes.transpose(0, 1, 3, 2).reshape(images, cells * count, 4),
         scores.transpose(0, 1, 3, 2).reshape(images, cells * count, class_num),

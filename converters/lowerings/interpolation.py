@@ -40,6 +40,17 @@ class _Axis:
     new_size: Var
     scale: Var | None  # Where there is one, it sets the sampling step even if it gives no whole size.
 
+    @property
+    def is_misshapen_when_empty(self) -> bool:
+        """An empty result keeps the size that Paddle inferred for it, which is not always the one its kernel finds."""
+        if self.scale is None or self.scale.const is None:  # Inference cannot see a target that comes at run time.
+            return static(self.new_size) is None
+        size = static(self.size)
+        sizes = np.arange(1, _CHECKED_SIZE) if size is None else np.array([size])
+        inferred = sizes.astype(np.float32) * self.scale.const.astype(np.float32)
+        found = sizes.astype(self.scale.dtype) * self.scale.const
+        return not np.array_equal(np.floor(inferred), np.floor(found))
+
 
 @dataclass(frozen=True)
 class _Sampling:

@@ -81,8 +81,10 @@ def fractional_pool(g: Builder, x: Var, *, output_size: list[int], kernel_size: 
 def interpolate(g: Builder, x: Var, *targets: Any, data_format: str, op: Op) -> Checks:
     axes = resized_axes(g, channels_first(x, data_format), *targets, attrs=op.attrs)
     yield _at_least(x, [axis.size for axis in axes], [1] * len(axes))
-    if any(static(axis.new_size) is None and (axis.scale is None or axis.scale.const is None) for axis in axes):
-        yield not_empty(x)  # Given a target at run time, Paddle misshapes an empty result.
+    if is_channels_last(data_format):
+        yield not_empty(x, [-1])  # Paddle wants something on every axis after the second, whatever the layout.
+    if any(axis.is_misshapen_when_empty for axis in axes):
+        yield not_empty(x)
     for axis in axes:
         is_enlarged = axis.scale is not None and axis.scale.const is not None and axis.scale.const >= 1
         if not is_enlarged:

@@ -68,3 +68,12 @@ CASES = [
 @pytest.mark.parametrize("row", CASES)
 def test_matches_paddle(row):
     check(row)
+
+
+NAN_SCORES = floats(2, 18, 3, 4)
+NAN_SCORES[:, [7, 15]] = np.nan  # A class's score, with and without the leading channels of IoU.
+
+
+@pytest.mark.parametrize("row", [case("yolo_box", lambda *x: [scores for _, scores in yolo(*x)], NAN_SCORES, SIZE)])
+def test_a_dropped_box_scores_zero_even_for_nan(row):
+    check(row)

@@ -2,8 +2,9 @@ import numpy as np
 import paddle
 import paddle.nn.functional as F
 import pytest
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
-from tests.oracle import case, check, export, floats, ints, legacy_op, plain_graph, since, weight
+from tests.oracle import case, check, export, floats, ints, legacy_op, plain_graph, session_for, since, weight
 
 SCALES = [2, 3, 0.5, 0.7, 1.1, 1.7, 1 / 3]
 MODES = {3: ["linear"], 4: ["nearest", "bilinear", "bicubic"], 5: ["nearest", "trilinear"]}
@@ -137,3 +138,31 @@ def test_matches_paddle(row):
 def test_one_resize_where_it_is_accurate(tmp_path, target, dynamic, kinds):
     export(tmp_path, lambda x: F.interpolate(x, mode="bilinear", **target), floats(1, 1, 5, 500), dynamic=dynamic)
     assert {node.op_type for node in plain_graph(tmp_path)} & {"Resize", "Sum", "If"} == kinds
+
+
+def test_channels_last_needs_a_channel(tmp_path):
+    export(tmp_path, lambda x: F.interpolate(x, scale_factor=2, data_format="NHWC"), X, dynamic="all")
+    with pytest.raises(Fail, match="check: "):
+        session_for(plain_graph(tmp_path)).run(None, {"x0": X[..., :0]})
+
+
+def scaled(scale):
+    return lambda x: legacy_op("nearest_interp_v2", {"X": x}, interp_method="nearest", scale=[scale] * 2)
+
+
+TEN_ROWS = floats(1, 2, 10, 3)
+
+
+@pytest.mark.parametrize("row", [case("1.5", scaled(1.5), TEN_ROWS, dynamic=FREE, more=[(TEN_ROWS[:0],)], legacy=True)])
+def test_an_empty_batch_has_paddles_shape(row):
+    check(row)
+
+
+@since(3, 3, "its kernels round as it infers")
+@pytest.mark.parametrize("dynamic", [(0,), FREE])
+def test_an_empty_batch_fails_where_paddle_misshapes_it(tmp_path, dynamic):
+    """Paddle makes 10 x 0.7 rows 6, but 7 if the batch is empty."""
+    session = session_for(plain_graph(export(tmp_path, scaled(0.7), TEN_ROWS, dynamic=dynamic, legacy=True)))
+    assert session.run(None, {"x0": TEN_ROWS})[0].shape == (1, 2, 6, 2)
+    with pytest.raises(Fail, match="check: "):
+        session.run(None, {"x0": TEN_ROWS[:0]})

@@ -5,8 +5,12 @@ import functools
 import pytest
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail
 
+from benchmarks.sweep.engines import our_engine
 from benchmarks.sweep.mutations import mutations
 from benchmarks.sweep.subjects import from_tables
+from converters.options import ConversionOptions
+from converters.sources.files import find_model
+from converters.stages.converting import convert_source
 from tests.oracle import plain_graph, session_for
 
 # A row of the differential tables, and mutations of its input as the sweep names them.
@@ -52,3 +56,12 @@ def test_fails_by_a_check(tmp_path, name):
     for mutation in REFUSED[name].split():
         with pytest.raises(Fail, match="check: "):
             session.run(None, changed[mutation])
+
+
+def test_a_check_stays_where_its_operand_is_only_measured(tmp_path):
+    """The counts of collected proposals read nothing of the boxes but their number."""
+    subject = subjects()["proposals.collect"].part(1)
+    run = our_engine(convert_source(find_model(subject.save(tmp_path)), ConversionOptions(verify=False)))
+    run(subject.feeds)
+    with pytest.raises((Fail, RuntimeError), match="check: "):
+        run(subject.feeds | {name: subject.feeds[name][:0] for name in ("x0", "x2")})
