@@ -128,7 +128,8 @@ def mish(g: Builder, x: Var, *, op: Op) -> Var:
 
 @lowering("logsigmoid")
 def logsigmoid(g: Builder, x: Var) -> Var:
-    return -softplus(g, -x)
+    """At -inf, Paddle's formula subtracts two infinities."""
+    return g.Where(x > -math.inf, -softplus(g, -x), math.nan)
 
 
 @lowering("stanh")

@@ -78,6 +78,7 @@ def pool(
 @lowering("max_pool2d_with_index", "max_pool3d_with_index")
 def max_pool_with_index(g: Builder, x: Var, *, kernel_size: list[int], global_pooling: bool, op: Op) -> tuple[Var, Var]:
     """The indices get nodes of their own, which are dropped when nothing reads them."""
+    x = _floored(g, x)
     kernel = spatial_sizes(x) if global_pooling else per_spatial_axis(g, kernel_size, x)
     plan = _plan(g, x, "max", kernel, op.attrs)
     if plan.node:
@@ -88,10 +89,14 @@ def max_pool_with_index(g: Builder, x: Var, *, kernel_size: list[int], global_po
     return _found(g, _pooled(g, x, "max", kernel, op.attrs), indices)
 
 
+def _floored(g: Builder, x: Var) -> Var:
+    """Paddle's pools with indices pass over a NaN wherever it stands. In ONNX Runtime's it hides its neighbours."""
+    return g.Where(x > _LOWEST, x, _LOWEST).hint(x.shape)
+
+
 def _found(g: Builder, maxima: Var, indices: Var) -> tuple[Var, Var]:
     """In a window with nothing above the lowest float32, Paddle finds no element."""
-    is_found = maxima > _LOWEST
-    return g.Where(is_found, maxima, _LOWEST), g.Where(is_found, indices, -1)
+    return maxima, g.Where(maxima > _LOWEST, indices, -1)
 
 
 @lowering("fractional_max_pool2d", "fractional_max_pool3d")
@@ -100,6 +105,7 @@ def fractional_max_pool(
 ) -> tuple[Var, Var]:
     if not random_u:
         raise Decline("it draws its windows at random; export it with random_u set")
+    x = _floored(g, x)
     per_axis = zip(spatial_sizes(x), output_size, kernel_size or [0] * len(output_size))
     axes = tuple(_fractional_windows(g, size, count, kernel, random_u) for size, count, kernel in per_axis)
     return _found(g, _reduced(g, x, "max", axes), _positions_of_maxima(g, x, axes))

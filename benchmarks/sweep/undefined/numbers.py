@@ -17,7 +17,7 @@ CASES = [
         "how far NaN spreads depends on which terms with a weight of 0 a kernel skips",
     ),
     Undefined(
-        "logsigmoid sigmoid_cross_entropy_with_logits polygamma sqrt swiglu matrix_power svd qr",
+        "sigmoid_cross_entropy_with_logits polygamma sqrt swiglu matrix_power svd qr",
         "inf|huge",
         "whether infinities meet, and make NaN, depends on the order of the arithmetic",
     ),

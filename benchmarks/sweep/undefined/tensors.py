@@ -4,10 +4,9 @@ from benchmarks.sweep.undefined import Undefined
 
 CASES = [
     Undefined(
-        "pool2d pool3d lp_pool2d max_pool2d_with_index max_pool3d_with_index fractional_max_pool2d "
-        "fractional_max_pool3d p_norm dist",
+        "pool2d pool3d lp_pool2d p_norm dist",
         "=nan",
-        "a maximum keeps a NaN only if it is compared last, and one that also returns indices drops it even then",
+        "a maximum keeps a NaN only if it is compared last, and oneDNN's drops it even then",
     ),
     Undefined(
         "pool2d pool3d lp_pool2d",

@@ -78,6 +78,7 @@ CASES = [
     case("along_axes_float64", along_axes, X.astype("float64")),
     case("log_probabilities", log_probabilities, X, more=[(X * 30,), (np.where(X < -6, -1e4, X),)]),
     case("infinite", lambda x: (F.softshrink(x), F.thresholded_relu(x), F.sigmoid(x), F.silu(x)), INFINITE),
+    case("infinite_log_sigmoid", F.log_sigmoid, INFINITE),
     case("prelu", prelu, X, SLOPES, dynamic=[(0,), ()]),
     case("prelu_float64", prelu, X.astype("float64"), SLOPES.astype("float64"), dynamic=[(0,), ()]),
     case("gumbel_softmax", gumbel_softmax, X),

@@ -139,3 +139,21 @@ CASES = [
 @pytest.mark.parametrize("row", CASES)
 def test_matches_paddle(row):
     check(row)
+
+
+def with_indices(x):
+    return [
+        F.max_pool2d(x, 2, return_mask=True),
+        F.adaptive_max_pool2d(x, 1, return_mask=True),
+        F.adaptive_max_pool2d(x, 3, return_mask=True),
+        F.fractional_max_pool2d(x, 2, random_u=0.3, return_mask=True),
+    ]
+
+
+HOLED = floats(17, 1, 4, 4)
+HOLED.reshape(17, 16)[range(16), range(16)] = HOLED[16] = float("nan")  # At each position in turn, then at all.
+
+
+@pytest.mark.parametrize("row", [case(dtype, with_indices, HOLED.astype(dtype)) for dtype in ("float32", "float64")])
+def test_indices_pass_over_nan(row):
+    check(row)
