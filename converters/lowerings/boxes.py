@@ -79,14 +79,18 @@ def prior_box(
         if max_sizes:
             shapes.insert(1 if min_max_aspect_ratios_order else len(shapes), (math.sqrt(side * max_sizes[k]),) * 2)
         sizes += shapes
-    extent = _width_and_height(g, image, x.dtype)
-    for tensor in (x, image):  # Only their sizes are read, so they cannot carry a check themselves.
-        extent = failing_if(g, tensor.sizes() < 1, extent, "an operand is empty")
+
+    def checked(value: Var) -> Var:
+        for tensor in (x, image):  # Only their sizes are read, so they cannot carry a check themselves.
+            value = failing_if(g, tensor.sizes() < 1, value, "an operand is empty")
+        return value
+
+    extent = checked(_width_and_height(g, image, x.dtype))
     step = g.const([step_w, step_h], x.dtype) if step_w and step_h else extent / _width_and_height(g, x, x.dtype)
     centre, half = ((_cells(g, x) + offset) * step)[:, :, None], np.array(sizes) / 2
     boxes = g.Concat((centre - half) / extent, (centre + half) / extent, axis=-1)
     boxes = g.Min(g.Max(boxes, 0), 1) if clip else boxes
-    return boxes, g.full(boxes.sizes(), variances, x.dtype)
+    return boxes, checked(g.full(boxes.sizes(), variances, x.dtype))
 
 
 def _distinct(ratios: list[float], flip: bool) -> list[float]:

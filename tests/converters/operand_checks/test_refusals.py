@@ -58,10 +58,16 @@ def test_fails_by_a_check(tmp_path, name):
             session.run(None, changed[mutation])
 
 
-def test_a_check_stays_where_its_operand_is_only_measured(tmp_path):
-    """The counts of collected proposals read nothing of the boxes but their number."""
-    subject = subjects()["proposals.collect"].part(1)
+@pytest.mark.parametrize(
+    "name, emptied",
+    [
+        ("proposals.collect", ("x0", "x2")),  # The counts read nothing of the boxes but their number.
+        ("boxes.prior_box_float64", ("x0",)),  # The variances are a constant.
+    ],
+)
+def test_a_check_stays_where_the_second_output_does_not_read_its_operand(tmp_path, name, emptied):
+    subject = subjects()[name].part(1)
     run = our_engine(convert_source(find_model(subject.save(tmp_path)), ConversionOptions(verify=False)))
     run(subject.feeds)
     with pytest.raises((Fail, RuntimeError), match="check: "):
-        run(subject.feeds | {name: subject.feeds[name][:0] for name in ("x0", "x2")})
+        run(subject.feeds | {key: subject.feeds[key][:0] for key in emptied})
