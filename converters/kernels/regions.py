@@ -179,7 +179,8 @@ def _grouped(layers: list[Layer]) -> list[list[Layer]]:
 
     def leader(layer: Layer) -> Layer:
         while leaders[layer] is not layer:
-            layer = leaders[layer] = leaders[leaders[layer]]
+            leaders[layer] = leaders[leaders[layer]]
+            layer = leaders[layer]
         return layer
 
     first_users: dict[tuple[Tensor, int], Layer] = {}

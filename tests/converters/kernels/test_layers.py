@@ -151,6 +151,19 @@ def test_an_outlier_spoils_only_what_its_windows_reach(value, target):
 
 
 @pytest.mark.parametrize("target", TARGETS[:1])
+def test_branches_that_meet_late_are_one_region(target):
+    def network(g, *inputs):
+        rng = np.random.default_rng(0)
+        branches = [g.Relu(linear(g, x, rng, 24)) for x in inputs]
+        for _ in range(2):
+            branches = [g.Relu(linear(g, one + other, rng, 24)) for one, other in zip(branches[::2], branches[1::2])]
+        return [*branches, linear(g, inputs[0], rng, 24) + branches[0], linear(g, inputs[3], rng, 24) + branches[0]]
+
+    found = compared(lambda: graph_of(network, *[TOKENS] * 4), target, [[floats(2, 5, 24)] * 4], threads=[2])
+    assert found.left == ["Region"]
+
+
+@pytest.mark.parametrize("target", TARGETS[:1])
 def test_layers_in_loops_and_branches(target):
     def network(g, x):
         rng = np.random.default_rng(0)
