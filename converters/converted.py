@@ -38,7 +38,7 @@ class Kernels:
 
     instruction_set: str
     library: bytes
-    regions: list[list[list[str]]]  # For each layer: the operator that it came from, and its kind of kernel.
+    regions: list[list[list[str]]]  # For each layer: the operator that it came from, its kind of kernel, its precision.
 
     def __str__(self) -> str:
         return f"{self.instruction_set}, {sum(map(len, self.regions))} layers in {len(self.regions)} regions"

@@ -14,17 +14,33 @@ Device = Literal["cpu", "gpu"]
 
 
 @dataclass(frozen=True)
+class Precisions:
+    """Of the products in a CPU's kernels: "fp32", "int16" or "int8"."""
+
+    usual: str = "fp32"
+    exceptions: Mapping[str, str] = field(default_factory=dict)  # By the layer's label.
+
+    def of(self, label: str) -> str:
+        return self.exceptions.get(label, self.usual)
+
+
+FLOAT32 = Precisions()
+
+
+@dataclass(frozen=True)
 class Target:
     """What a portable graph is specialised for."""
 
     device: Device
     instruction_set: str = ""  # Of a CPU's kernels.
+    precisions: Precisions = FLOAT32
     half: bool = False
     half_io: bool = False
     float32_ops: tuple[str, ...] = ()  # Paddle operators that `half` leaves alone.
 
     def __str__(self) -> str:
-        return f"{self.device}, float16" if self.half else self.instruction_set or self.device
+        precision = "float16" if self.half else self.precisions.usual
+        return (self.instruction_set or self.device) + ("" if precision == "fp32" else f", {precision}")
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 import onnx_ir as ir
 
@@ -9,12 +11,15 @@ from converters.converted import Kernels
 from converters.graph import graphs, nodes
 from converters.kernels import library
 from converters.kernels.regions import Region, find_regions
+from converters.options import FLOAT32, Precisions
 from converters.runtime.control import CONTROL_INPUT, DOMAIN, OP_TYPE
 from converters.runtime.instruction_sets import InstructionSet
 
 
-def compile_regions(graph: ir.Graph, target: InstructionSet) -> Kernels | None:
-    """None if the graph has nothing for our kernels."""
+def compile_regions(
+    graph: ir.Graph, target: InstructionSet, forms: Sequence[Precisions] = (FLOAT32,)
+) -> Kernels | None:
+    """None if the graph has nothing for our kernels. With several `forms`, each run chooses one for each layer."""
     control = nodes.placeholder(np.int64, [None], CONTROL_INPUT)
     placed: dict[ir.Node, Region] = {}
     pending = [graph]
@@ -31,11 +36,14 @@ def compile_regions(graph: ir.Graph, target: InstructionSet) -> Kernels | None:
     if not placed:
         return None
     graph.inputs.append(control)
-    written = library.write_library(list(placed.values()), target)
-    for node, constants in zip(placed, written.constants):
-        node.replace_input_with(1, nodes.constant(constants))
+    written = library.write_library(list(placed.values()), target, forms)
+    for node, tables in zip(placed, written.tables):
+        node.replace_input_with(1, nodes.constant(tables.constants))
     from converters.kernels import linking  # Its packages are installed only where we have kernels.
 
     code = linking.link(linking.compile_object(written.text, target), library.ENTRY)
-    layers = [[[layer.label, type(layer).__name__] for layer in region.layers] for region in placed.values()]
+    layers = [
+        [[layer.label, type(layer).__name__, precision] for layer, precision in zip(region.layers, tables.precisions)]
+        for region, tables in zip(placed.values(), written.tables)
+    ]
     return Kernels(target.name, code, layers)

@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 import onnx_ir as ir
 
-from converters.converted import aligned_buffer
 from converters.graph import formulas
 from converters.graph.formulas import Size
 from converters.kernels import language, planning, threads
 from converters.kernels.atomics import load_shared
 from converters.kernels.language import (
-    FLOAT_BYTES,
-    LINE_BYTES,
     WORD_BYTES,
     Function,
     Int,
@@ -32,15 +28,15 @@ from converters.kernels.language import (
     load_word,
     loop,
     module,
-    round_up,
     stack,
     store,
     switch,
     when,
 )
-from converters.kernels.layers.layer import Call, Layer, Tensor
-from converters.kernels.records import Job, LayerFacts, LayerPlan, ReadFacts
+from converters.kernels.records import Job, LayerPlan
 from converters.kernels.regions import Region
+from converters.kernels.tables import KernelWriter, Tables
+from converters.options import Precisions
 from converters.runtime import CHECK_MARK
 from converters.runtime.control import CANCELLED, DOMAIN, OP_TYPE, SHRINK, THREADS
 from converters.runtime.instruction_sets import InstructionSet
@@ -66,25 +62,23 @@ _OPERATOR_WORDS = 32
 _ANY_TYPE, _FLOAT, _VARIADIC, _INVALID_ARGUMENT = 0, 1, 2, 2
 _FIRST_TENSOR = 2  # Among a node's inputs, after the control words and the constants.
 _MAX_SIDE, _MAX_PIXELS = 2**31, 2**36
-_ANY_ROW = 2**40
 
 
 @dataclass
 class Written:
     text: str
-    constants: list[np.ndarray]  # For each region.
+    tables: list[Tables]  # For each region.
 
 
-def write_library(regions: Sequence[Region], target: InstructionSet) -> Written:
+def write_library(regions: Sequence[Region], target: InstructionSet, forms: Sequence[Precisions]) -> Written:
     whole = Module()
-    constants: list[np.ndarray] = []
+    tables: list[Tables] = []
 
     def write_entry(options: Int, base: Int) -> Int:
         api_slot = whole.data(bytes(WORD_BYTES), writable=True)
         store(api_slot, call_address(load_word(base), _API_VERSION))
-        kernels = _Kernels(target)
-        tables = [kernels.describe(region) for region in regions]
-        constants.extend(table.constants for table in tables)
+        kernels = KernelWriter(target, forms)
+        tables.extend(map(kernels.describe, regions))
         find_bands = planning.write_bands()
         most_reads = max(len(layer.reads) for region in regions for layer in region.layers)
         worker = threads.write_worker(kernels.functions, most_reads, find_bands)
@@ -94,7 +88,7 @@ def write_library(regions: Sequence[Region], target: InstructionSet) -> Written:
         return _register(_Api(api_slot), options, [whole.function(writer.write, 1) for writer in writers])
 
     whole.function(write_entry, 2, exported_as=ENTRY)
-    return Written(str(whole), constants)
+    return Written(str(whole), tables)
 
 
 class _Api:
@@ -151,66 +145,6 @@ def _register(api: _Api, options: Int, regions: Sequence[Function]) -> Int:
         store(operator + place * WORD_BYTES, module().function(answers.get(name, lambda *_: 0), 3).address)
     api.do("CustomOpDomain_Add", domain := api.get("CreateCustomOpDomain", _text(DOMAIN)), operator)
     return api.call("AddCustomOpDomain", options, domain)
-
-
-@dataclass
-class _Tables:
-    layers: Value
-    reads: Value
-    constants: np.ndarray
-    scratch_bytes: dict[Tensor, Size]
-
-
-class _Kernels:
-    def __init__(self, target: InstructionSet) -> None:
-        self._target, self._layers = target, 0
-        self._numbers: dict[str, int] = {}
-
-    @property
-    def functions(self) -> list[Function]:
-        return list(map(Function, self._numbers))
-
-    def describe(self, region: Region) -> _Tables:
-        """Writes the region's kernels, and the tables that say how they fit together."""
-        places = {tensor: index for index, tensor in enumerate(region.tensors)}
-        facts = [{"pixel_bytes": tensor.pixel_bytes, "is_outside": tensor.value is not None} for tensor in places]
-        reads: list[dict[str, int]] = []
-        arrays, offset = [], 0
-        scratch: dict[Tensor, Size] = {}
-        for layer in region.layers:
-            kernel, call = self._write(layer)
-            facts[places[layer.output]] |= {
-                "kernel": kernel, "number": self._layers, "constants": offset, "constant_bytes": call.constant_bytes,
-                "cycles": math.ceil(call.cycles), "blocks": call.blocks, "row_step": layer.ROW_STEP,
-                "is_alone": layer.IS_ALONE, "first_read": len(reads), "read_stop": len(reads) + len(layer.reads),
-            }  # fmt: skip
-            for read in layer.reads:
-                facts[places[read.tensor]]["last_reader"] = places[layer.output]
-                rows = (
-                    {"reach": _ANY_ROW, "spread": 1}
-                    if read.rows is None
-                    else vars(read.rows) | {"reach": read.rows.reach}
-                )
-                reads.append({"source": places[read.tensor], "offset": read.first * FLOAT_BYTES} | rows)
-            for array in call.constants:
-                arrays.append((offset, array))
-                offset += round_up(array.nbytes, LINE_BYTES)
-            scratch[layer.output] = call.scratch_bytes
-            self._layers += 1
-        constants = np.frombuffer(aligned_buffer(offset + LINE_BYTES), np.float32)
-        while arrays:  # So that the weights are not all held twice.
-            start, array = arrays.pop()
-            constants[start // FLOAT_BYTES :][: array.size] = array.ravel()
-        return _Tables(LayerFacts.table(facts), ReadFacts.table(reads), constants, scratch)
-
-    def _write(self, layer: Layer) -> tuple[int, Call]:
-        calls = []
-
-        def write(*arguments: Value) -> None:
-            calls.append(Call(layer, self._target, arguments))
-            layer.write(calls[0])
-
-        return self._numbers.setdefault(module().function(write, 7).name, len(self._numbers)), calls[0]
 
 
 def _write_fetch(api_slot: Value, context: Int, index: Int, rank: Int, found: Int) -> Int:
@@ -271,7 +205,7 @@ class _RegionWriter:
 
     api_slot: Value
     region: Region
-    tables: _Tables
+    tables: Tables
     fetch: Function
     run: Function
 
@@ -287,7 +221,8 @@ class _RegionWriter:
         size_of = formulas.evaluator(unknowns.__getitem__, _SIZE_FUNCTIONS)
         self._check(api, size_of, given)
         batch = size_of(region.batch)
-        job.set(layers=self.tables.layers, reads=self.tables.reads, plans=stack(len(region.tensors) * LayerPlan.BYTES))
+        job.set(layers=self.tables.layers(control[0], len(region.tensors)), reads=self.tables.reads)
+        job.set(plans=stack(len(region.tensors) * LayerPlan.BYTES))
         job.set(inputs=len(region.tensors) - len(region.layers), count=len(region.tensors), batch=batch)
         job.set(control=control[0], constants=constants[0])
         self._fill_plans(api, job, size_of)

@@ -27,8 +27,10 @@ def compile_object(text: str, target: InstructionSet) -> bytes:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
+    # Without the second, LLVM would take each multiply-add of integers apart.
+    features = ",".join(filter(None, ["-prefer-256-bit", "+fast-dpwssd", target.llvm_features]))
     machine = llvm.Target.from_triple("x86_64-unknown-linux-gnu").create_target_machine(
-        target.llvm_processor, "-prefer-256-bit", opt=2, reloc="pic", codemodel="small"
+        target.llvm_processor, features, opt=2, reloc="pic", codemodel="small"
     )
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)

@@ -14,8 +14,8 @@ from converters.runtime.memory_files import memory_descriptor
 DOMAIN, OP_TYPE = "paddle_ort", "Region"
 CONTROL_INPUT = "paddle_ort.control"
 # Its words. SHRINK halves the planner's limits that often, so that small inputs go the way of large ones.
-# With IS_PROFILED, there is a timer for each layer.
-CANCELLED, THREADS, SHRINK, IS_PROFILED, FIRST_TIMER = range(5)
+# From FIRST_LAYER on, there may be a word for each layer: its timer with IS_PROFILED, or else which form it takes.
+CANCELLED, THREADS, SHRINK, IS_PROFILED, FIRST_LAYER = range(5)
 
 _loads = itertools.count(1)
 
@@ -34,6 +34,6 @@ def register_kernels(options: ort.SessionOptions, library: bytes) -> None:
 
 
 def control_words(threads: int, shrink: int = 0, timers: int = 0) -> np.ndarray:
-    words = np.zeros(FIRST_TIMER + timers, np.int64)
+    words = np.zeros(FIRST_LAYER + timers, np.int64)
     words[THREADS], words[SHRINK], words[IS_PROFILED] = threads, shrink, timers > 0
     return words

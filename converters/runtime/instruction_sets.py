@@ -19,15 +19,25 @@ class InstructionSet:
     widest_tile: int  # In vectors.
     llvm_processor: str
     flags: str  # As Linux names them.
+    llvm_features: str = ""
     has_spare_adders: bool = False  # They do not share ports with the multipliers.
+
+    @property
+    def has_vnni(self) -> bool:
+        """Whether one instruction multiplies integers and adds them up."""
+        return "vnni" in self.flags
 
 
 _AVX2 = "avx2 fma bmi1 bmi2 f16c movbe abm"
 _AVX512 = f"{_AVX2} avx512f avx512bw avx512cd avx512dq avx512vl"
 # Best first.
 INSTRUCTION_SETS = {
-    "avx512-amd": InstructionSet("avx512-amd", 16, 32, 5, "x86-64-v4", f"{_AVX512} sse4a", has_spare_adders=True),
+    "avx512-amd": InstructionSet(
+        "avx512-amd", 16, 32, 5, "x86-64-v4", f"{_AVX512} avx512_vnni sse4a", "+avx512vnni", has_spare_adders=True
+    ),
+    "avx512-vnni": InstructionSet("avx512-vnni", 16, 32, 5, "x86-64-v4", f"{_AVX512} avx512_vnni", "+avx512vnni"),
     "avx512": InstructionSet("avx512", 16, 32, 5, "x86-64-v4", _AVX512),
+    "avx2-vnni": InstructionSet("avx2-vnni", 8, 16, 3, "x86-64-v3", f"{_AVX2} avx_vnni", "+avxvnni"),
     "avx2": InstructionSet("avx2", 8, 16, 3, "x86-64-v3", _AVX2),
 }
 NO_KERNELS = "none"

@@ -89,6 +89,10 @@ class _Specialisation:
             half.to_half(graph, target.float32_ops, emulate)
         if target.half_io and not emulate:
             half.with_half_edges(graph)
-        kernels = compile_regions(graph, INSTRUCTION_SETS[target.instruction_set]) if target.instruction_set else None
+        kernels = (
+            compile_regions(graph, INSTRUCTION_SETS[target.instruction_set], [target.precisions])
+            if target.instruction_set
+            else None
+        )
         graphs.finish(graph)
         return replace(pack(model, report), kernels=kernels)

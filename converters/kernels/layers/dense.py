@@ -20,9 +20,11 @@ from converters.kernels.language import (
     repeat,
     round_up,
 )
+from converters.kernels.layers.integer import IntegerProduct
 from converters.kernels.layers.layer import Call, Layer, Slide, copy, fill, likely
 from converters.kernels.layers.paired import paired_product
 from converters.kernels.layers.product import CHUNK_BYTES, Product, passes_for, row_pitch
+from converters.kernels.layers.rounding import rounding_for
 from converters.kernels.layers.tiles import Panels
 
 _COPIED_BYTES = 16 * 1024  # Of windows, where the weights are few enough to be read again for each such chunk.
@@ -37,24 +39,31 @@ class Dense(Layer):
     kernel: np.ndarray
     bias: np.ndarray
     columns: Slide
-    TAKES_EPILOGUE = True
+    TAKES_EPILOGUE = HAS_INTEGER_FORMS = True
 
     @property
     def is_pointwise(self) -> bool:
         return self.columns == self.sources[0].rows == Slide() and self.output.sizes == self.sources[0].tensor.sizes
 
+    @property
+    def _depth(self) -> int:
+        return self.kernel[..., 0].size
+
     def write(self, call: Call) -> None:
         matrix = self.kernel.reshape(-1, self.kernel.shape[-1])
-        passes = 1 if self.is_pointwise and self.sources[1:] else passes_for(len(matrix))
-        product = paired_product(call, matrix, self.bias) or Product(
-            call, matrix, self.bias, Panels.for_columns(len(self.bias), call.target), passes
-        )
         if self.is_pointwise:
-            self._write_in_place(call, product)
-        elif type(product) is Product and passes == 1 and self._suits_padded_rows():
-            self._write_with_padded_rows(call, product)
+            write, counts = self._write_in_place, [read.count for read in self.sources]
+        elif self._suits_padded_rows():
+            write, counts = self._write_with_padded_rows, [len(matrix) // len(self.kernel)] * len(self.kernel)
         else:
-            self._write_with_copied_windows(call, product)
+            write, counts = self._write_with_copied_windows, [len(matrix)]
+        if rounding := rounding_for(call, matrix[None], counts):
+            write(call, IntegerProduct(call, rounding, self.bias, counts))
+        elif paired := paired_product(call, matrix, self.bias):
+            (write if self.is_pointwise else self._write_with_copied_windows)(call, paired)
+        else:
+            passes = 1 if counts[1:] else passes_for(len(matrix))
+            write(call, Product(call, matrix, self.bias, Panels.for_columns(len(self.bias), call.target), passes))
 
     def _suits_padded_rows(self) -> bool:
         """Each row meets all the weights, and ends in a tile that is partly wasted."""
@@ -66,7 +75,7 @@ class Dense(Layer):
         rows, columns, pixel_bytes = self.sources[0].rows, self.columns, self.kernel.shape[2] * FLOAT_BYTES
         assert rows is not None
         source = call[self.sources[0]]
-        budget = _COPIED_BYTES * columns.size // columns.stride
+        budget = _COPIED_BYTES * columns.size // columns.stride * product.depth // self._depth
         pitch = round_up((product.most_rows(budget) * columns.stride + columns.size) * pixel_bytes, LINE_BYTES)
         padded, step = call.scratch(rows.size * pitch), product.chunk(call.output.width, budget)
         call.cycles += rows.size * columns.stride * pixel_bytes / LINE_BYTES
@@ -83,7 +92,7 @@ class Dense(Layer):
                         call, image * source.height + above, left + start, stop - start, target + start * pixel_bytes
                     )
                     fill(target + stop * pixel_bytes, (length - stop) * pixel_bytes, call.target.lanes)
-                depth = product.depth // rows.size
+                depth = self._depth // rows.size
                 parts = [(padded + index * pitch, columns.stride * pixel_bytes, depth) for index in range(rows.size)]
                 product.write(parts, count, call.moved(call.pixel_addresses(row), first))
 
@@ -114,10 +123,10 @@ class Dense(Layer):
 
     def _write_with_copied_windows(self, call: Call, product: Product) -> None:
         budget = _COPIED_BYTES if self.kernel.nbytes <= _COPIED_BYTES else CHUNK_BYTES
-        pitch = row_pitch(product.depth)
+        budget, pitch = budget * product.depth // self._depth, row_pitch(self._depth)
         windows = call.scratch(product.most_rows(budget) * pitch)
         zeros = call.constant(np.zeros(max(read.count for read in self.sources)))
-        call.cycles += product.depth / call.target.lanes + self.kernel.shape[0]
+        call.cycles += self._depth / call.target.lanes + self.kernel.shape[0]
         for row, pixels in call.each_stretch(call.epilogue_reads):
             addresses, step = call.pixel_addresses(row), product.chunk(pixels, budget)
             for first in loop(0, pixels, step):
@@ -129,7 +138,7 @@ class Dense(Layer):
                     target = windows + done.value * pitch
                     self._copy_windows(call, row + pixel // width, pixel % width, run, target, pitch, zeros)
                     done.value += run
-                product.write([(windows, pitch, product.depth)], count, call.moved(addresses, first), is_copy=True)
+                product.write([(windows, pitch, self._depth)], count, call.moved(addresses, first), is_copy=True)
 
     def _copy_windows(self, call: Call, row: Int, x: Int, count: Int, target: Int, pitch: int, zeros: Int) -> None:
         """For `count` pixels of one row."""

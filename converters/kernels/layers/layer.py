@@ -141,6 +141,7 @@ class Layer:
     stated_sizes: list[Size] = field(default_factory=list, init=False)  # Of its output, as ONNX Runtime knows it.
     TAKES_EPILOGUE: ClassVar[bool] = False
     ROW_STEP: ClassVar[int] = 1  # It makes this many rows at once.
+    HAS_INTEGER_FORMS: ClassVar[bool] = False
     IS_ALONE: ClassVar[bool] = False  # Its operands must be whole before it starts.
 
     def __post_init__(self) -> None:
@@ -164,8 +165,9 @@ class Layer:
 class Call:
     """A kernel's arguments, and what it needs and costs, which it notes here as it is written."""
 
-    def __init__(self, layer: Layer, target: InstructionSet, arguments: Sequence[Value]) -> None:
+    def __init__(self, layer: Layer, target: InstructionSet, precision: str, arguments: Sequence[Value]) -> None:
         self.layer, self.target = layer, target
+        self.precision, self.precision_used = precision, "fp32"
         tensors, self._constants, self._scratch, self.first_row, self.row_stop, self.first_block, self.block_stop = (
             arguments
         )

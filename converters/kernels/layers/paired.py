@@ -35,12 +35,11 @@ from converters.kernels.language import (
 from converters.kernels.layers.layer import Call
 from converters.kernels.layers.product import Part, Product, passes_for, row_pitch
 from converters.kernels.layers.reductions import each_piece, over_channels, repeated
+from converters.kernels.layers.scaling import evened_out, is_sparse
 from converters.kernels.layers.tiles import Panels, Tile
 
 _ROW_CYCLES, _VECTOR_CYCLES = 25, 11  # To scale a row: once, and for each vector of it.
 _SQUARES = (1e-30, 1e36)  # The mean squares of a row that have lost nothing to underflow or overflow.
-# An output gets rounding errors even from inputs that it has no weight for. So few weights may be next to nothing.
-_FAINT, _MAX_FAINT_SHARE = 2.0**-10, 0.1
 # Each row's notes.
 _SCALE, _OWN_PAIRS, _IS_PLAIN = (index * FLOAT_BYTES for index in range(3))
 _NOTE_BYTES = 4 * FLOAT_BYTES
@@ -52,25 +51,10 @@ def paired_product(call: Call, matrix: np.ndarray, bias: np.ndarray) -> Product 
     saved, spent = depth * (columns / lanes) / 6, _ROW_CYCLES + depth / lanes * _VECTOR_CYCLES + columns / lanes * 1.5
     if not call.target.has_spare_adders or saved < spent or not np.isfinite(matrix).all():
         return None
-    rough = _magnitudes(matrix, axis=0)
-    by_channel = _magnitudes(_divided(matrix, rough), axis=1)
-    by_column = _magnitudes(_divided(matrix, by_channel[:, None]), axis=0)
-    scaled = _divided(_divided(matrix, by_channel[:, None]), by_column)
-    in_use = scaled[by_channel > 0][:, by_column > 0]
-    if not in_use.size or np.mean(np.abs(in_use) < _FAINT) > _MAX_FAINT_SHARE:
+    scaled, by_channel, by_column = evened_out(matrix)
+    if is_sparse(scaled, by_channel, by_column):
         return None
     return _PairedProduct(call, scaled, bias, by_channel, by_column)
-
-
-def _magnitudes(matrix: np.ndarray, axis: int) -> np.ndarray:
-    """The power of two nearest to each root mean square, or 0."""
-    squares = np.einsum("ij,ij->" + "ji"[axis], matrix, matrix, dtype=np.float64) / matrix.shape[axis]
-    with np.errstate(divide="ignore"):
-        return np.where(squares > 0, np.exp2(np.rint(np.log2(squares) / 2).clip(-126, 126)), 0).astype(np.float32)
-
-
-def _divided(matrix: np.ndarray, magnitudes: np.ndarray) -> np.ndarray:
-    return matrix / np.where(magnitudes > 0, magnitudes, np.float32(1))
 
 
 class _PairedProduct(Product):

@@ -26,7 +26,7 @@ from converters.kernels.layers.tiles import Panels, Tile, upcoming_weights
 
 CHUNK_BYTES = 192 * 1024  # Of pixels that meet every panel in turn, and so should stay in the cache.
 _MIN_CHUNK_ROWS = 60
-_MAX_DEPTH = 512  # A deeper panel would crowd the pixels out of the cache, so it goes in several passes.
+MAX_DEPTH = 512  # A deeper panel would crowd the pixels out of the cache, so it goes in several passes.
 _PREFETCHED_BYTES = 128 * 1024
 _UNROLLED_INSTRUCTIONS = 8
 _PREFETCHING_DEPTH = 32  # From here on, a tile takes long enough to fetch what its epilogue reads.
@@ -36,7 +36,7 @@ Part = tuple[Int, int, int]  # Of the left matrix: its address, the bytes betwee
 
 
 def passes_for(depth: int) -> int:
-    fewest = ceiling(depth, _MAX_DEPTH)
+    fewest = ceiling(depth, MAX_DEPTH)
     return next((count for count in range(fewest, 2 * fewest) if depth % count == 0), 1)
 
 
@@ -53,11 +53,12 @@ class Product:
         call.blocks = panels.count
         call.cycles += self.depth * panels.count * panels.vectors / 2
 
-    def most_rows(self, budget: int = 0) -> int:
-        rows = max((budget or CHUNK_BYTES) // (self.depth * FLOAT_BYTES), _MIN_CHUNK_ROWS)
+    def most_rows(self, budget: int | None = None) -> int:
+        budget = CHUNK_BYTES if budget is None else min(budget, CHUNK_BYTES)
+        rows = max(budget // (self.depth * FLOAT_BYTES), _MIN_CHUNK_ROWS)
         return rows - rows % self._panels.rows
 
-    def chunk(self, pixels: Int, budget: int = 0) -> Int:
+    def chunk(self, pixels: Int, budget: int | None = None) -> Int:
         """How many pixels to take at a time: whole tiles, and about as many each time."""
         return round_up(ceiling(pixels, ceiling(pixels, self.most_rows(budget))), self._panels.rows)
 

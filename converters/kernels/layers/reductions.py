@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from converters.kernels.arithmetic import as_bits, from_bits
 from converters.kernels.functions import exp_of_negative
 from converters.kernels.language import (
     FLOAT_BYTES,
@@ -19,6 +20,7 @@ from converters.kernels.language import (
     choose,
     floats,
     fold_lanes,
+    intrinsic,
     load,
     loop,
     on_floats,
@@ -30,17 +32,26 @@ from converters.kernels.layers.windows import LOWEST, larger
 
 Combine = Callable[[Value, Value], Value]
 _SIDE_BY_SIDE = 4  # Sums that do not wait for each other.
+
+
+def _by_bits(name: str, one: Value, other: Value) -> Value:
+    return from_bits(intrinsic(f"{name}.v{one.lanes}i32", f"<{one.lanes} x i32>", as_bits(one), as_bits(other)))
+
+
 # How each kind combines two values, and what it starts from.
-_KINDS: dict[str, tuple[Combine, float]] = {
+KINDS: dict[str, tuple[Combine, float]] = {
     "sum": (operator.add, 0),
     "mean": (operator.add, 0),
     "max": (larger, LOWEST),
+    # Comparing the bits of floats costs no more, and finds a NaN of that sign too.
+    "most positive": (functools.partial(_by_bits, "smax"), 0.0),
+    "most negative": (functools.partial(_by_bits, "umax"), -0.0),
 }
 
 
 def combined(kind: str, start: Int, count: Int, step: Int, lanes: int, item: Callable[[Int], Value]) -> Value:
     """Of `item(start + i * step)` for each i below `count`."""
-    combine, initial = _KINDS[kind]
+    combine, initial = KINDS[kind]
     totals = [Variable(floats(lanes, initial)) for _ in range(_SIDE_BY_SIDE)]
     together = count - count % _SIDE_BY_SIDE
     for index in loop(0, together, _SIDE_BY_SIDE):
@@ -53,7 +64,7 @@ def combined(kind: str, start: Int, count: Int, step: Int, lanes: int, item: Cal
 
 def over_channels(kind: str, channels: int, lanes: int, item: Callable[[Int, int], Value]) -> Value:
     """One lane, from `item(offset, lanes)` for pieces that cover each channel once."""
-    combine, lanes = _KINDS[kind][0], min(lanes, channels)
+    combine, lanes = KINDS[kind][0], min(lanes, channels)
     total = fold_lanes(
         combined(kind, 0, channels // lanes, lanes * FLOAT_BYTES, lanes, lambda at: item(at, lanes)), combine
     )

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from converters.kernels.arithmetic import FLOATS, Floats
 from converters.kernels.language import (
     FLOAT_BYTES,
     LINE_BYTES,
@@ -16,7 +17,6 @@ from converters.kernels.language import (
     at_most,
     ceiling,
     choose,
-    fma,
     load,
     load_repeated,
     loop,
@@ -108,7 +108,8 @@ class Panels:
 
 
 class Tile:
-    def __init__(self, initial: Sequence[Sequence[Value]]) -> None:
+    def __init__(self, initial: Sequence[Sequence[Value]], arithmetic: Floats = FLOATS) -> None:
+        self._multiply_add, self._add = arithmetic.multiply_add, arithmetic.add
         self._sums = [[Variable(value) for value in row] for row in initial]
         self._lanes, self.height = initial[0][0].lanes, len(initial)
 
@@ -149,7 +150,7 @@ class Tile:
             for row, totals in zip(rows, self._sums):
                 factor = load_repeated(row + k * FLOAT_BYTES, self._lanes)
                 for vector, total in zip(vectors, totals):
-                    total.value = fma(factor, vector, total.value)
+                    total.value = self._multiply_add(factor, vector, total.value)
 
     def add_paired_product(self, left: Int, left_pitch: int, right: Int, third: int, upcoming: Int) -> None:
         """See `paired.py`. The three rows of `right` that go together lie together."""
@@ -165,7 +166,8 @@ class Tile:
                 start = left + k * FLOAT_BYTES + index * left_pitch
                 one, other, alone = (load_repeated(start + at * third * FLOAT_BYTES, self._lanes) for at in range(3))
                 for (for_one, for_other, for_alone), total in zip(vectors, totals):
-                    total.value = fma(one + for_other, other + for_one, fma(alone, for_alone, total.value))
+                    so_far = self._multiply_add(alone, for_alone, total.value)
+                    total.value = self._multiply_add(self._add(one, for_other), self._add(other, for_one), so_far)
 
 
 def upcoming_weights(panels: Panels, weights: Int, depth: int, first_row: Int, height: int) -> Int:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from converters.kernels.arithmetic import FLOATS
 from converters.kernels.language import (
     FLOAT_BYTES,
     LINE_BYTES,
@@ -31,6 +32,8 @@ from converters.kernels.language import (
     when,
 )
 from converters.kernels.layers.layer import Call, Layer
+from converters.kernels.layers.product import row_pitch
+from converters.kernels.layers.rounding import NOTE_BYTES, rounding_for
 from converters.kernels.layers.tiles import Panels, Tile, upcoming_weights
 
 _KERNEL_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
@@ -55,7 +58,7 @@ class Winograd(Layer):
     kernel: np.ndarray
     bias: np.ndarray
     left_padding: int
-    TAKES_EPILOGUE = True
+    TAKES_EPILOGUE = HAS_INTEGER_FORMS = True
     ROW_STEP = 2
 
     def write(self, call: Call) -> None:
@@ -71,10 +74,16 @@ class _Writer:
         matrices = np.tensordot(
             np.kron(_KERNEL_TRANSFORM, _KERNEL_TRANSFORM), layer.kernel.reshape(9, self._depth, -1), 1
         )
+        # In int8 the transforms would lose too many digits, and leave little time to save.
+        call.precision = call.precision.replace("int8", "int16")
+        self._rounding = rounding_for(call, matrices, [self._depth])
+        if self._rounding:
+            matrices = self._rounding.weights().view(np.float32)[..., 0]
+        self._words = matrices.shape[1]
         self._bias, self._weights = call.constant(layer.bias), call.constant(panels.pack(matrices))
         self._zeros = call.constant(np.zeros(self._depth))
         self._has_few_weights = matrices.nbytes <= _FEW_WEIGHTS_BYTES
-        self._pitch = round_up(self._depth * FLOAT_BYTES, LINE_BYTES)
+        self._pitch = round_up(self._words * FLOAT_BYTES, LINE_BYTES)
         tiles = max(_CHUNK_BYTES // (_PRODUCTS * self._pitch * panels.rows), _LARGE_CHUNK_TILES)
         self._most = (_SMALL_CHUNK_TILES if self._has_few_weights else tiles) * panels.rows
         # An odd number of lines apart, or the 16 would compete for one set of the cache.
@@ -87,7 +96,13 @@ class _Writer:
         self._note_bytes = (2 + len(call.epilogue_reads)) * WORD_BYTES
         self._notes = call.scratch(self._most * 2 * self._note_bytes)
         call.blocks = panels.count
-        call.cycles += self._depth * (2 * panels.count * panels.vectors + 8 / call.target.lanes)
+        call.cycles += self._depth * 8 / call.target.lanes
+        if self._rounding:
+            self._cell = call.scratch(_PRODUCTS * row_pitch(self._depth))
+            self._scales = call.scratch(self._most * _PRODUCTS * NOTE_BYTES)
+            call.cycles += 4 * self._rounding.cycles(call, [self._depth], layer.output.channels)
+        else:
+            call.cycles += 2 * self._depth * panels.count * panels.vectors
 
     def write(self) -> None:
         call, panels = self._call, self._panels
@@ -129,7 +144,8 @@ class _Writer:
                     store(note + k * self._note_bytes + position * WORD_BYTES, word)
             columns = [x + (k - self._layer.left_padding) for k in range(4)]
             has_column = [(column >= 0) & (column < width) for column in columns]
-            target = self._inputs + (place + index) * self._pitch
+            inputs = self._inputs + (place + index) * self._pitch
+            target, apart = (self._cell, row_pitch(self._depth)) if self._rounding else (inputs, self._inputs_apart)
             for read, rows in zip(sources, starts):
                 pixels = [
                     [
@@ -138,30 +154,45 @@ class _Writer:
                     ]
                     for start, a in zip(rows, has_row)
                 ]
-                self._transform_cell(pixels, read.count, target)
+                self._transform_cell(pixels, read.count, target, apart)
                 target += read.count * FLOAT_BYTES
+            if self._rounding:
+                parts, scales = [(self._cell, apart, self._depth)], self._scale_of(place + index, 0)
+                self._rounding.write(parts, _PRODUCTS, inputs, self._inputs_apart, scales, NOTE_BYTES)
 
-    def _transform_cell(self, pixels: list[list[Int]], channels: int, target: Int) -> None:
+    def _scale_of(self, cell: Int, matrix: Int) -> Int:
+        return self._scales + (cell * _PRODUCTS + matrix) * NOTE_BYTES
+
+    def _transform_cell(self, pixels: list[list[Int]], channels: int, target: Int, apart: int) -> None:
         lanes = min(channels, self._call.target.lanes)
         for start in loop(0, channels * FLOAT_BYTES, lanes * FLOAT_BYTES):
             offset = at_most(start, (channels - lanes) * FLOAT_BYTES) if channels % lanes else start
             along_rows = [_transformed([load(pixel + offset, lanes) for pixel in row]) for row in pixels]
             for column, values in enumerate(zip(*along_rows)):
                 for row, value in enumerate(_transformed(values)):
-                    store(target + offset + (4 * row + column) * self._inputs_apart, value)
+                    store(target + offset + (4 * row + column) * apart, value)
 
     def _multiply(self, panel: Int, count: Int) -> None:
         panels = self._panels
         for matrix in loop(0, _PRODUCTS):
-            weights = self._weights + (panel * _PRODUCTS + matrix) * (self._depth * panels.row_bytes)
+            weights = self._weights + (panel * _PRODUCTS + matrix) * (self._words * panels.row_bytes)
             for first, height, place in panels.each_tile(count):
-                tile = Tile([[floats(panels.lanes, 0)] * panels.vectors] * height)
+                tile = Tile(
+                    [[floats(panels.lanes, 0)] * panels.vectors] * height,
+                    self._rounding.arithmetic if self._rounding else FLOATS,
+                )
                 upcoming = (
-                    None if self._has_few_weights else upcoming_weights(panels, weights, self._depth, place, height)
+                    None if self._has_few_weights else upcoming_weights(panels, weights, self._words, place, height)
                 )
                 left = self._inputs + matrix * self._inputs_apart + first * self._pitch
-                tile.add_product(left, self._pitch, weights, panels.row_bytes, self._depth, upcoming=upcoming)
-                tile.save(self._products + matrix * self._products_apart + first * panels.row_bytes, panels.row_bytes)
+                tile.add_product(left, self._pitch, weights, panels.row_bytes, self._words, upcoming=upcoming)
+                products = self._products + matrix * self._products_apart + first * panels.row_bytes
+                for row, totals in enumerate(tile.values):
+                    for vector, (total, offset) in enumerate(zip(totals, panels.offsets)):
+                        if self._rounding:
+                            note, column = self._scale_of(first + row, matrix), panels.start(panel) + offset
+                            total = self._rounding.result(total, note, column, floats(panels.lanes, 0), matrix)
+                        store(products + row * panels.row_bytes + vector * panels.lanes * FLOAT_BYTES, total)
 
     def _restore(self, channel: Int, count: Int) -> None:
         call, panels = self._call, self._panels

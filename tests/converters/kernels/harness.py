@@ -73,7 +73,7 @@ def tiny_caches():
     """So that small tensors take the paths that large ones do: many steps, rings, chunks and all the threads."""
     with (
         mock.patch.multiple(dense, CHUNK_BYTES=1, _COPIED_BYTES=1),
-        mock.patch.multiple(product, CHUNK_BYTES=1, _MAX_DEPTH=64),
+        mock.patch.multiple(product, CHUNK_BYTES=1, MAX_DEPTH=64),
         mock.patch.object(Fused, "SHRINK", 7),
     ):
         yield
