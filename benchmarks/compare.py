@@ -1,6 +1,6 @@
 """Times paddle-ort beside Paddle, plain ONNX Runtime and OpenVINO.
 
-python -m benchmarks.compare [--suite seven onnx others unseen] [--zoo zoo.tar.xz] [--avx2] [--out FOLDER]
+python -m benchmarks.compare [--suite seven onnx others unseen] [--zoo zoo.tar.xz] [--avx2] [--precision int16]
 """
 
 from __future__ import annotations
@@ -33,7 +33,7 @@ SUITES = ["seven", "onnx", "others", "unseen"]
 AVX2_ONLY = {"PADDLE_ORT_KERNELS": "avx2", "ONEDNN_MAX_CPU_ISA": "AVX2", "MKL_ENABLE_INSTRUCTIONS": "AVX2"}
 
 
-def stock_onnx(source: PaddleSource, path: Path) -> Path:
+def paddle2onnx_alone(source: PaddleSource, path: Path) -> Path:
     """What paddle2onnx writes by itself, if anything. Its optimiser would install packages, so it is not run."""
     code = (
         "import sys, paddle2onnx; open(sys.argv[3], 'wb').write(paddle2onnx.export(*sys.argv[1:3], opset_version=17))"
@@ -48,11 +48,14 @@ def plain_onnx(source: PaddleSource, path: Path) -> Path:
     return run_job(Job.SAVE_ONNX, options, convert(source, options), path)[-1]
 
 
-def contenders(folder: Path, inputs: list[Feeds], scratch: Path, with_ort: bool) -> list[Contender]:
-    source, field = find_model(folder), [process.ours(AnalysisConfig(folder))]
+def contenders(
+    folder: Path, inputs: list[Feeds], scratch: Path, with_ort: bool, precision: str = "fp32"
+) -> list[Contender]:
+    (config := AnalysisConfig(folder)).set_cpu_precision(precision)
+    source, field = find_model(folder), [process.ours(config)]
     if isinstance(source, PaddleSource):
         field += process.paddle_settings(source)
-        graphs = {"paddle2onnx": stock_onnx(source, scratch / "stock.onnx")}
+        graphs = {"paddle2onnx": paddle2onnx_alone(source, scratch / "paddle2onnx.onnx")}
         graphs["our plain graph"] = plain_onnx(source, scratch / "plain.onnx")
     else:
         graphs = {"the file": folder}
@@ -75,7 +78,7 @@ def measure(case: models.Case, options: argparse.Namespace, with_throughput: boo
     inputs = case.inputs(folder)
     workers = sorted({1, available_cores()}) if with_throughput else []
     with tempfile.TemporaryDirectory() as scratch:
-        field = contenders(folder, inputs, Path(scratch), with_ort=not options.avx2)
+        field = contenders(folder, inputs, Path(scratch), not options.avx2, options.precision)
         stop_shared_worker()
         results = race.race(field, inputs, options.threads, options.seconds, workers)
     ours = results[0]
@@ -96,6 +99,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, default=2.0, help="for each engine and measurement")
     parser.add_argument("--avx2", action="store_true", help="restrict the engines to AVX2, and leave out plain ORT")
+    parser.add_argument("--precision", default="fp32", help="ours; the peers stay in float32")
     parser.add_argument("--no-throughput", action="store_true")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()

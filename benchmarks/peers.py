@@ -49,12 +49,18 @@ def import_openvino() -> Any:
     return openvino
 
 
-def openvino(model: str, threads: int, shapes: dict[str, list[int]], streams: int = 1) -> OpenVino:
+def openvino(
+    model: str, threads: int, shapes: dict[str, list[int]], streams: int = 1, precision: str = "f32"
+) -> OpenVino:
     """`shapes` fixes the inputs' sizes, which lets it plan ahead."""
     core = import_openvino().Core()
     network = core.read_model(model)
     if shapes:
         network.reshape(shapes)
     streams = streams if threads == 1 else 1
-    settings = {"INFERENCE_NUM_THREADS": threads * streams, "NUM_STREAMS": streams, "INFERENCE_PRECISION_HINT": "f32"}
+    settings = {
+        "INFERENCE_NUM_THREADS": threads * streams,
+        "NUM_STREAMS": streams,
+        "INFERENCE_PRECISION_HINT": precision,
+    }
     return OpenVino(core.compile_model(network, "CPU", settings))

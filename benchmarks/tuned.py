@@ -1,4 +1,4 @@
-"""Tunes trained models for 99% agreement, and times the plans beside float32 peers and OpenVINO's own int8.
+"""Times trained models in int16, and tuned for 99% agreement, beside float32 peers and OpenVINO's bfloat16 and int8.
 
 python -m benchmarks.tuned [NAME ...]
 
@@ -17,16 +17,12 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnx
-from PIL import Image, ImageDraw, ImageFont
+from PIL import Image, ImageDraw, ImageFilter, ImageFont
 
 import predictor
 from benchmarks import compare, models, peers, reporting
 from benchmarks.pages import WORDS, draw_page
-from converters import conversion
-from converters.graph import packing
-from converters.options import ConversionOptions, Feeds
-from converters.sources.files import PaddleSource, find_model
+from converters.options import Feeds
 from converters.worker.client import stop_shared_worker
 from predictor.timing import process, race
 from predictor.tuning.metrics import METRICS
@@ -44,12 +40,15 @@ def pages(seed: int) -> Feeds:
 
 
 def lines(seed: int, width: int = 320) -> Feeds:
+    """Blurred and noisy, so that many characters are close calls."""
     rng, images = random.Random(seed), []
     for _ in range(6):
         images.append(image := Image.new("L", (width, 48), rng.randint(190, 255)))
         text = f"{rng.choice(WORDS).capitalize()} {rng.randint(10, 9999)}"
         ImageDraw.Draw(image).text((6, 4), text, rng.randint(0, 70), ImageFont.load_default(rng.randint(28, 36)))
-    return {"x": np.stack([_planes(image) for image in images])}
+    blurred = np.stack([_planes(image.filter(ImageFilter.GaussianBlur(rng.uniform(0.5, 2.2)))) for image in images])
+    noise = np.random.default_rng(seed).normal(0, 0.1, (len(images), 1, 48, width))
+    return {"x": (blurred + noise).clip(-1, 1).astype(np.float32)}
 
 
 def turned_lines(seed: int) -> Feeds:
@@ -85,23 +84,20 @@ def passages(seed: int) -> Feeds:
 
 
 # (label, samples, metric, how many to tune on and to judge on)
-TASKS: dict[str, tuple[str, Callable[[int], Feeds], str, int]] = {
-    "det": ("PP-OCRv4 det", pages, "mask", 12),
-    "rec": ("PP-OCRv4 rec", lines, "text", 64),
-    "cls": ("PP-OCR cls", turned_lines, "top1", 64),
-    "hub_resnet50": ("ResNet-50", photographs, "top1", 256),
-    "hub_minilm": ("MiniLM-L6", passages, "ranking", 256),
+TASKS: dict[str, tuple[str, Callable[[int], Feeds], str, int, int]] = {
+    "det": ("PP-OCRv4 det", pages, "mask", 12, 40),
+    "rec": ("PP-OCRv4 rec", lines, "text", 64, 170),
+    "cls": ("PP-OCR cls", turned_lines, "top1", 64, 170),
+    "hub_resnet50": ("ResNet-50", photographs, "top1", 256, 1000),
+    "hub_minilm": ("MiniLM-L6", passages, "ranking", 256, 1000),
 }
 
 
-def openvino_int8(folder: Path, samples: list[Feeds], scratch: Path, is_transformer: bool) -> Path:
+def openvino_int8(plain: Path, samples: list[Feeds], is_transformer: bool) -> Path:
     """NNCF's post-training quantisation of the unrewritten graph."""
     openvino = peers.import_openvino()
     import nncf
 
-    source = find_model(folder)
-    assert isinstance(source, PaddleSource)
-    (plain,) = packing.save(conversion.convert(source, ConversionOptions(rewrite=False)), scratch / "plain.onnx")
     kind = nncf.ModelType.TRANSFORMER if is_transformer else None
     # Its bias correction raises on PP-OCR's graphs.
     advanced = nncf.AdvancedQuantizationParameters(disable_bias_correction=not is_transformer)
@@ -110,43 +106,48 @@ def openvino_int8(folder: Path, samples: list[Feeds], scratch: Path, is_transfor
         quantized = nncf.quantize(
             graph, dataset, model_type=kind, subset_size=len(samples), advanced_parameters=advanced
         )
-    openvino.save_model(quantized, scratch / "int8.xml", compress_to_fp16=False)
-    return scratch / "int8.xml"
+    openvino.save_model(quantized, path := plain.with_name("int8.xml"), compress_to_fp16=False)
+    return path
 
 
 def measure(model: str, scratch: Path) -> list[str]:
-    label, draw, metric, count = TASKS[model]
-    folder = models.folder_of(model)
-    seen, fresh = ([draw(seed) for seed in range(start, start + count)] for start in (0, 1000))
-    config = predictor.AnalysisConfig(folder)
-    config.set_cpu_math_library_num_threads(THREADS)
-    want = list(map(predictor.create_predictor(config).run, fresh))
-    config.set_tuning_plan(plan := predictor.tune(config, seen, min_agreement=AGREEMENT, metric=metric))
+    label, draw, metric, tuned_on, judged_on = TASKS[model]
+    folder, seen = models.folder_of(model), list(map(draw, range(tuned_on)))
+    fresh = list(map(draw, range(10_000, 10_000 + judged_on)))
+    exact = predictor.AnalysisConfig(folder)
+    exact.set_cpu_math_library_num_threads(THREADS)
+    int16, tuned = predictor.AnalysisConfig(exact), predictor.AnalysisConfig(exact)
+    int16.set_cpu_precision("int16")
+    tuned.set_tuning_plan(plan := predictor.tune(exact, seen, min_agreement=AGREEMENT, metric=metric))
     print(*plan.measurements, sep="\n", file=sys.stderr)
-    theirs = str(openvino_int8(folder, seen[:128:2], scratch, metric == "ranking"))
-    engines = predictor.create_predictor(config), peers.openvino(theirs, THREADS, {})
+    float_peers = [c for c in compare.contenders(folder, fresh[:1], scratch, True)[1:] if not race.is_paddle(c.name)]
+    plain = scratch / "plain.onnx"
+    theirs = {"bf16": str(plain), "f32": str(openvino_int8(plain, seen[:64], metric == "ranking"))}
+    engines: list[Any] = [predictor.create_predictor(config) for config in (exact, int16, tuned)]
+    engines += [peers.openvino(path, THREADS, {}, precision=precision) for precision, path in theirs.items()]
+    want = list(map(engines.pop(0).run, fresh))
     agreements = [METRICS[metric](want, list(map(engine.run, fresh))) for engine in engines]
-    del engines
+    del engines, want
     stop_shared_worker()
-    rechecks = any(node.op_type == "If" for node in onnx.load_from_string(plan.graph).graph.node)
-    float_peers = [
-        c for c in compare.contenders(folder, fresh[:1], scratch)[1:] if c.name not in ("Paddle", race.REFERENCE)
+    shapes = {name: list(array.shape) for name, array in fresh[0].items()}
+    field = [process.ours(int16, "int16"), process.ours(tuned, "tuned")] + [
+        process.Contender(precision, "openvino", path, {"shapes": shapes, "precision": precision}, compare.PEERS)
+        for precision, path in theirs.items()
     ]
-    shapes = {"shapes": {name: list(array.shape) for name, array in fresh[0].items()}}
-    field = [*float_peers, process.ours(config), process.Contender("int8", "openvino", theirs, shapes, compare.PEERS)]
-    # The time of a plan that rechecks depends on the input, and the race takes the mean over those it is given.
-    *rivals, ours, int8 = race.race(field, fresh[: 128 if rechecks else 1], THREADS, 1.5)
-    best = min(rival.median_ms for rival in rivals if not rival.failure)
-    chosen = plan.precision + (f", {len(plan.float_layers)} layers in fp32" if plan.float_layers else "")
-    chosen += (", close calls rechecked" if rechecks else "") + (" on OpenVINO" if plan.provider == "openvino" else "")
-    outcomes = (f"{best / result.median_ms:.2f}x at {share:.1%}" for result, share in zip((ours, int8), agreements))
-    return [label, metric, chosen, f"{best:.3g}", *outcomes]
+    results = race.race([*float_peers, *field], fresh[:1], THREADS, 2.0)
+    best = min(rival.median_ms for rival in results[: -len(field)] if rival.counts)
+    chosen = f"{len(plan.int8_layers)} layers in int8" if plan.int8_layers else plan.precision
+    outcomes = (
+        f"{best / item.median_ms:.2f}x at {share:.1%}" for item, share in zip(results[-len(field) :], agreements)
+    )
+    return [label, metric, f"{best:.3g}", chosen, *outcomes]
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        rows = []
-        for model in sys.argv[1:] or TASKS:
+    rows = []
+    for model in sys.argv[1:] or TASKS:
+        with tempfile.TemporaryDirectory() as temporary:
             rows.append(measure(model, Path(temporary)))
-            print(rows[-1], file=sys.stderr)
-    print(reporting.markdown(["Model", "Metric", "Plan", "Best fp32 peer, ms", "Tuned", "OpenVINO's int8"], rows))
+        print(rows[-1], file=sys.stderr)
+    header = ["Model", "Metric", "Best fp32 peer, ms", "Plan", "int16", "Tuned", "OpenVINO bfloat16", "OpenVINO int8"]
+    print(reporting.markdown(header, rows))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from converters.cache import store
@@ -15,7 +15,8 @@ from converters.report import ConversionReport
 from converters.sources.files import OnnxSource, PaddleSource, Source
 from converters.worker.jobs import Job, run_job
 
-_GRAPH_PACKAGES = ("onnx", "onnx_ir", "llvmlite", "elftools")
+_SPECIALISING_PACKAGES = ("filelock", "platformdirs", "psutil")
+_GRAPH_PACKAGES, _KERNEL_PACKAGES = ("onnx", "onnx_ir"), ("llvmlite", "elftools")
 
 
 def convert(source: PaddleSource, options: ConversionOptions, target: Target | None = None) -> ConvertedModel:
@@ -38,12 +39,20 @@ def specialise_onnx(source: OnnxSource, options: ConversionOptions, target: Targ
     """If the model must run as it is, the graph is empty, and the report's `rewrite_failure` may say why."""
     if not options.rewrite:
         return ConvertedModel(ConversionReport())
+    if lacking := _for_want_of(_SPECIALISING_PACKAGES):
+        return lacking
     entries = _Entries(source, options)
     if specialised := entries.load(target):
         return specialised
-    if not options.interpreter and not all(map(importlib.util.find_spec, _GRAPH_PACKAGES)):
-        return ConvertedModel(ConversionReport(rewrite_failure=f"they need {', '.join(_GRAPH_PACKAGES)}"))
+    in_worker = _GRAPH_PACKAGES + (_KERNEL_PACKAGES if target.instruction_set else ())
+    if not options.interpreter and (lacking := _for_want_of(in_worker)):
+        return lacking
     return entries.build(target, lambda: _specialise(source, options, target))
+
+
+def _for_want_of(packages: Sequence[str]) -> ConvertedModel | None:
+    absent = [name for name in packages if not importlib.util.find_spec(name)]
+    return ConvertedModel(ConversionReport(rewrite_failure=f"they need {', '.join(absent)}")) if absent else None
 
 
 def settle(

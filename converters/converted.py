@@ -40,8 +40,12 @@ class Kernels:
     library: bytes
     regions: list[list[list[str]]]  # For each layer: the operator that it came from, its kind of kernel, its precision.
 
+    @property
+    def layers(self) -> list[list[str]]:
+        return [layer for region in self.regions for layer in region]
+
     def __str__(self) -> str:
-        return f"{self.instruction_set}, {sum(map(len, self.regions))} layers in {len(self.regions)} regions"
+        return f"{self.instruction_set}, {len(self.layers)} layers in {len(self.regions)} regions"
 
 
 @dataclass

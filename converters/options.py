@@ -11,11 +11,12 @@ import numpy as np
 
 Feeds = dict[str, np.ndarray]
 Device = Literal["cpu", "gpu"]
+CPU_PRECISIONS = ("fp32", "int16", "int8")
 
 
 @dataclass(frozen=True)
 class Precisions:
-    """Of the products in a CPU's kernels: "fp32", "int16" or "int8"."""
+    """Of the products in a CPU's kernels. A layer that would be no faster in its precision takes a wider one."""
 
     usual: str = "fp32"
     exceptions: Mapping[str, str] = field(default_factory=dict)  # By the layer's label.
@@ -23,8 +24,14 @@ class Precisions:
     def of(self, label: str) -> str:
         return self.exceptions.get(label, self.usual)
 
+    @property
+    def forms(self) -> list[Precisions]:
+        """Those that kernels are written for."""
+        return list(map(Precisions, CPU_PRECISIONS)) if self == SWITCHABLE else [self]
 
-FLOAT32 = Precisions()
+
+FLOAT32, INT16 = Precisions(), Precisions("int16")
+SWITCHABLE = Precisions("switchable")  # Every layer in every precision, for each run to choose from.
 
 
 @dataclass(frozen=True)

@@ -48,10 +48,16 @@ class ConversionReport:
     converted_by: dict[str, int] = field(default_factory=dict)  # Operators, for "paddle2onnx" and for "paddle-ort".
     rewrites: dict[str, int] = field(default_factory=dict)
     rewrite_failure: str = ""  # Why the graph has no rewrites, although they were wanted.
+    int16_error: float | None = None  # Against float32, relative to the largest value of the tensor.
+    float32_layers: list[str] = field(default_factory=list)  # Those that would break int16's bound.
 
     def drop_rewrites(self, reason: str) -> None:
         self.rewrite_failure = reason
         self.verification.detail += "; without rewrites, which did not pass"
+
+    def about_int16(self) -> str:
+        kept = f", with these layers in float32: {', '.join(self.float32_layers)}" if self.float32_layers else ""
+        return f"is within {self.int16_error:.1e} of float32{kept}"
 
     def __bool__(self) -> bool:
         return not self.blockers and not self.failure and self.verification.status != "mismatch"
@@ -62,9 +68,9 @@ class ConversionReport:
         if not self.blockers:
             verdict = "converts to ONNX" if self else "converts to ONNX that gives a different answer from Paddle"
             shares = " and ".join(f"{count} by {converter}" for converter, count in self.converted_by.items())
-            return f"The model {verdict}; {self.verification}" + (
-                f"\n  operators converted: {shares}" if shares else ""
-            )
+            details = [f"operators converted: {shares}"] if shares else []
+            details += [f"int16 {self.about_int16()}"] if self.int16_error is not None else []
+            return "\n  ".join([f"The model {verdict}; {self.verification}", *details])
         places: dict[tuple[str, str], list[str]] = {}
         for blocker in self.blockers:
             places.setdefault((blocker.operator, blocker.reason), []).append(blocker.location)

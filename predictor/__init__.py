@@ -18,6 +18,7 @@ from predictor.config.analysis_config import AnalysisConfig
 from predictor.config.paddle_types import XpuConfig
 from predictor.enums import DataType, PlaceType, PrecisionType
 from predictor.errors import (
+    BusyWarning,
     DeviceError,
     FallbackWarning,
     InputError,
@@ -48,6 +49,7 @@ def __getattr__(name: str) -> object:
 
 __all__ = [
     "AnalysisConfig",
+    "BusyWarning",
     "Cancellation",
     "Config",
     "ConversionError",

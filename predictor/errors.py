@@ -45,6 +45,10 @@ class RewriteWarning(UserWarning):
     """The model runs without its rewrites, which did not pass verification."""
 
 
+class BusyWarning(UserWarning):
+    """Other work took the cores, so times that were measured mean little."""
+
+
 def warn(message: str, category: type[Warning]) -> None:
     """Points at the user's own line."""
     level, frame = 2, sys._getframe(1)
@@ -57,4 +61,7 @@ def warn_of(report: ConversionReport, options: ConversionOptions) -> None:
     if report.verification.status == "skipped" and options.verify:
         warn(f"Running unchecked: {report.verification.detail}", UncheckedWarning)
     if report.rewrite_failure:
-        warn(f"Running without rewrites, which is slower. They did not pass: {report.rewrite_failure}", RewriteWarning)
+        warn(
+            f"Running without rewrites or kernels, which is slower. They did not pass: {report.rewrite_failure}",
+            RewriteWarning,
+        )

@@ -157,7 +157,9 @@ def test_a_slim_deployment_needs_only_numpy_and_onnx_runtime(dense, tmp_path):
     code = """import sys, numpy, predictor
 model = predictor.create_predictor(predictor.Config(sys.argv[1]))
 print(round(float(model.clone().run([numpy.ones((1, 4), "f")])[0].sum()), 1), model.try_shrink_memory(0) >= 0)"""
-    done = python("-S", "-c", code, tmp_path / "m.onnx", env={"PYTHONPATH": f"{ROOT}{os.pathsep}{site}"})
+    done = python(
+        "-S", "-c", code, tmp_path / "m.onnx", env={"PYTHONPATH": f"{ROOT}{os.pathsep}{site}", "PADDLE_ORT_CACHE": ""}
+    )
     assert done.stdout == f"{dense_answer(np.ones(4)).sum():.1f} True\n", done.stderr
 
 

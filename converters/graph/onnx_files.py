@@ -59,8 +59,8 @@ def editable(portable: ConvertedModel) -> ir.Model:
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
     passes.IdentityEliminationPass()(model)
     graph = model.graph
-    for node in graph.all_nodes():
-        node.name = f"{node.name or node.op_type}/{node.op_type}"
+    for index, node in enumerate(graph.all_nodes()):
+        node.name = f"{node.name or f'{node.op_type} #{index}'}/{node.op_type}"
     for inner in graphs.all_graphs(graph):
         for index, value in enumerate(list(inner.outputs)):
             if value not in graph.inputs:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
 import onnx_ir as ir
 
@@ -16,10 +14,8 @@ from converters.runtime.control import CONTROL_INPUT, DOMAIN, OP_TYPE
 from converters.runtime.instruction_sets import InstructionSet
 
 
-def compile_regions(
-    graph: ir.Graph, target: InstructionSet, forms: Sequence[Precisions] = (FLOAT32,)
-) -> Kernels | None:
-    """None if the graph has nothing for our kernels. With several `forms`, each run chooses one for each layer."""
+def compile_regions(graph: ir.Graph, target: InstructionSet, precisions: Precisions = FLOAT32) -> Kernels | None:
+    """None if the graph has nothing for our kernels."""
     control = nodes.placeholder(np.int64, [None], CONTROL_INPUT)
     placed: dict[ir.Node, Region] = {}
     pending = [graph]
@@ -36,7 +32,7 @@ def compile_regions(
     if not placed:
         return None
     graph.inputs.append(control)
-    written = library.write_library(list(placed.values()), target, forms)
+    written = library.write_library(list(placed.values()), target, precisions.forms)
     for node, tables in zip(placed, written.tables):
         node.replace_input_with(1, nodes.constant(tables.constants))
     from converters.kernels import linking  # Its packages are installed only where we have kernels.

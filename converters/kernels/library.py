@@ -213,6 +213,7 @@ class _RegionWriter:
         region, api, job = self.region, _Api(self.api_slot), Job(stack(Job.BYTES))
         control, constants = (self._fetch(context, index, 1) for index in range(_FIRST_TENSOR))
         api.fail_if(constants[1] != self.tables.constants.size, "the constants are another region's")
+        api.fail_if(control[1] < self.tables.control_words, "the control words do not say which forms to run")
         given = {
             value: self._fetch(context, index, len(shape))
             for index, (value, shape) in enumerate(region.inputs.items(), _FIRST_TENSOR)

@@ -30,7 +30,7 @@ from converters.kernels.layers.layer import Call, Layer, Tensor
 from converters.kernels.records import LayerFacts, ReadFacts
 from converters.kernels.regions import Region
 from converters.options import Precisions
-from converters.runtime.control import FIRST_LAYER
+from converters.runtime.control import FIRST_LAYER, FORM, LAYER_WORDS
 from converters.runtime.instruction_sets import InstructionSet
 
 _ANY_ROW = 2**40
@@ -43,6 +43,7 @@ class Tables:
     constants: np.ndarray
     scratch_bytes: dict[Tensor, Size]
     precisions: list[str]  # Of each layer's last form.
+    control_words: int  # That a run must give.
 
     def layers(self, control: Int, count: int) -> Value:
         """This run's table. Where layers have several forms, the control words choose."""
@@ -52,7 +53,8 @@ class Tables:
         for index, form in enumerate(self.forms):
             store(addresses + index * WORD_BYTES, form)
         for start in loop(0, count * LayerFacts.BYTES, LayerFacts.BYTES):
-            choice = load_word(control + (FIRST_LAYER + LayerFacts(self.forms[0] + start).number) * WORD_BYTES)
+            number = LayerFacts(self.forms[0] + start).number
+            choice = load_word(control + (FIRST_LAYER + number * LAYER_WORDS + FORM) * WORD_BYTES)
             chosen = load_word(addresses + choice * WORD_BYTES)
             for offset in loop(start, start + LayerFacts.BYTES, WORD_BYTES):
                 store(table + offset, load_word(chosen + offset))
@@ -93,7 +95,8 @@ class KernelWriter:
             precisions.append(used)
             self._layers += 1
         tables = [LayerFacts.table([shared | own for shared, own in zip(facts, form)]) for form in forms]
-        return Tables(tables, ReadFacts.table(reads), constants.gathered(), scratch, precisions)
+        words = FIRST_LAYER + (self._layers * LAYER_WORDS if forms[1:] else 0)
+        return Tables(tables, ReadFacts.table(reads), constants.gathered(), scratch, precisions, words)
 
     def _write(self, layer: Layer, constants: _Constants, precision: str) -> tuple[dict[str, int], Size, str]:
         """Its facts, the scratch that it needs, and the precision that it took."""

@@ -32,7 +32,7 @@ from converters.kernels.language import (
 from converters.kernels.layers.layer import Rows
 from converters.kernels.planning import each_phase, reads_of
 from converters.kernels.records import Band, Job
-from converters.runtime.control import CANCELLED, FIRST_LAYER, IS_PROFILED
+from converters.runtime.control import CANCELLED, FIRST_LAYER, IS_PROFILED, LAYER_WORDS, TIMER
 
 _COUNTER_BYTES = 2 * LINE_BYTES  # Processors fetch lines in pairs.
 _SPINS = 2000  # Before a waiting thread lets others have its core.
@@ -188,4 +188,4 @@ def _make_rows(
         for number in switch(facts.kernel, len(kernels)):
             kernels[number](operands, job.constants + facts.constants, memory.scratch, *bounds)
     with when(is_profiled):
-        add_shared(job.control + (facts.number + FIRST_LAYER) * WORD_BYTES, clock() - began.value)
+        add_shared(job.control + (FIRST_LAYER + facts.number * LAYER_WORDS + TIMER) * WORD_BYTES, clock() - began.value)

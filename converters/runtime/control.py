@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
+from collections.abc import Sequence
 
 import numpy as np
 import onnxruntime as ort
@@ -14,8 +15,9 @@ from converters.runtime.memory_files import memory_descriptor
 DOMAIN, OP_TYPE = "paddle_ort", "Region"
 CONTROL_INPUT = "paddle_ort.control"
 # Its words. SHRINK halves the planner's limits that often, so that small inputs go the way of large ones.
-# From FIRST_LAYER on, there may be a word for each layer: its timer with IS_PROFILED, or else which form it takes.
+# From FIRST_LAYER on, each layer has two words, if IS_PROFILED or if the kernels are switchable.
 CANCELLED, THREADS, SHRINK, IS_PROFILED, FIRST_LAYER = range(5)
+TIMER, FORM, LAYER_WORDS = range(3)  # FORM is a place in CPU_PRECISIONS.
 
 _loads = itertools.count(1)
 
@@ -33,7 +35,12 @@ def register_kernels(options: ort.SessionOptions, library: bytes) -> None:
         raise KernelsRefusedError(f"this system does not let a process load code from memory ({error})") from None
 
 
-def control_words(threads: int, shrink: int = 0, timers: int = 0) -> np.ndarray:
-    words = np.zeros(FIRST_LAYER + timers, np.int64)
+def control_words(threads: int, shrink: int = 0, timers: int = 0, forms: Sequence[int] = ()) -> np.ndarray:
+    words = np.zeros(FIRST_LAYER + max(timers, len(forms)) * LAYER_WORDS, np.int64)
+    words[FIRST_LAYER + FORM :: LAYER_WORDS][: len(forms)] = forms
     words[THREADS], words[SHRINK], words[IS_PROFILED] = threads, shrink, timers > 0
     return words
+
+
+def timers_of(words: np.ndarray) -> np.ndarray:
+    return words[FIRST_LAYER + TIMER :: LAYER_WORDS]

@@ -1,4 +1,4 @@
-"""When two tensors count as the same answer. Every allowance is here, and docs/conversion.md lists them."""
+"""When two tensors count as the same answer. docs/conversion.md lists these allowances."""
 
 from __future__ import annotations
 
@@ -14,6 +14,8 @@ _SHARES = {
     "float32": 1e-3, "complex64": 1e-3,
     "float16": 1e-2, "bfloat16": 5e-2, HALF_PRECISION: 0.1,
 }  # fmt: skip
+INT16 = "int16"  # Products in it, which a user may ask of a CPU.
+_INT16_BOUND = 0.01  # Of a tensor's largest value.
 COARSE_TYPES = ("float16", "bfloat16")
 _MAX_TABLE_COLUMNS = 12
 _ROUNDING_ERROR = 2e-6  # Of about one float32 layer, relatively.
@@ -28,7 +30,7 @@ class Difference:
 
 
 def compare(got: np.ndarray, want: np.ndarray, rounded_by: Collection[str] = (), sensitivity: float = 0) -> Difference:
-    """`rounded_by` has those of COARSE_TYPES and HALF_PRECISION in which something that led to `want` was computed.
+    """`rounded_by` has those of COARSE_TYPES, HALF_PRECISION and INT16 in which something on the way was computed.
 
     `sensitivity` is from `sensitivity_of`.
     """
@@ -39,7 +41,7 @@ def compare(got: np.ndarray, want: np.ndarray, rounded_by: Collection[str] = (),
     if want.dtype.name not in _SHARES:
         wrong = np.count_nonzero(got != want)
         return Difference(float(wrong > 0), f"{wrong} of {want.size} values differ" if wrong else "")
-    share = max(_SHARES[name] for name in (want.dtype.name, *rounded_by))
+    share = max(_SHARES[name] for name in (want.dtype.name, *rounded_by) if name != INT16)
     if want.dtype.name in COARSE_TYPES:
         got, want = got.astype(np.float32), want.astype(np.float32)
     sizes = np.where(np.isfinite(want), np.abs(want), 0)
@@ -55,15 +57,18 @@ def compare(got: np.ndarray, want: np.ndarray, rounded_by: Collection[str] = (),
     # 4. Or by as much as the reference's own result moves when its inputs are rounded.
     if worst <= sensitivity:
         return Difference(error)
+    # 5. What passed through int16 may be off by its bound.
+    if INT16 in rounded_by and error <= _INT16_BOUND:
+        return Difference(error)
     return Difference(error, f"off by up to {worst:.3g} on a scale of {largest:.3g}")
 
 
-def compare_for_timing(got: np.ndarray, want: np.ndarray) -> Difference:
+def compare_for_timing(got: np.ndarray, want: np.ndarray, rounded_by: Collection[str] = ()) -> Difference:
     """A benchmark cannot look inside other engines for near-ties, so it lets a few labels of a large map differ."""
     is_labels = want.dtype.kind in "iu" and want.size and (got.shape, got.dtype) == (want.shape, want.dtype)
     if is_labels and (wrong := float(np.mean(got != want))) < _NEAR_TIED_LABELS:
         return Difference(wrong)
-    return compare(got, want)
+    return compare(got, want, rounded_by)
 
 
 def relative_error(want: Sequence[Sequence[np.ndarray]], got: Sequence[Sequence[np.ndarray]]) -> float:

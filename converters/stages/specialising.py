@@ -18,12 +18,12 @@ from converters.graph.builder import Builder
 from converters.graph.nodes import placeholder
 from converters.graph.packing import pack
 from converters.kernels.compiler import compile_regions
-from converters.options import ConversionOptions, Target
+from converters.options import FLOAT32, SWITCHABLE, ConversionOptions, Precisions, Target
 from converters.precision import half
 from converters.rewrites import rewrite
 from converters.runtime.instruction_sets import INSTRUCTION_SETS
 from converters.sources.files import OnnxSource
-from converters.verification.against_portable import Edit, compare_with_portable
+from converters.verification.against_portable import Edit, PortableCheck
 from converters.verification.ort_runner import OrtRunner
 from converters.worker.channel import Channel
 
@@ -60,18 +60,43 @@ class _Specialisation:
         self._portable, self._options, self._target = portable, options, target
 
     def run(self, progress: Callable[[str], None]) -> ConvertedModel | str:
-        specialised = self._build()
+        specialised, precisions = self._build(), self._target.precisions
         gc.collect()  # The graph holds a copy of the rearranged weights.
         runner = OrtRunner(specialised, self._options.ort_libraries)
         if not self._options.verify:
             return specialised
-        if self._target.half:  # A CPU would run float16 nodes in float32, and see none of their rounding.
-            runner = self._runner()
         progress("comparing with the portable graph")
-        difference = compare_with_portable(self._portable, runner, self._runner, self._options)
+        if self._target.half:  # A CPU would run float16 nodes in float32, and see none of their rounding.
+            difference = self._check().compare()
+        elif "int8" in precisions.exceptions.values():  # Tuning has judged its error, which has no bound here.
+            difference = self._in(FLOAT32)._check().compare()
+        elif precisions.usual == "int16":
+            return self._within_the_bound(specialised, self._check(runner), progress)
+        else:
+            difference = self._check(runner).compare()
         verification = specialised.report.verification
         verification.max_error = max(verification.max_error, difference.error)
         return difference.problem or specialised
+
+    def _within_the_bound(
+        self, model: ConvertedModel, check: PortableCheck, progress: Callable[[str], None]
+    ) -> ConvertedModel | str:
+        difference = check.compare(explain=not _int16_layers(model))
+        if difference.problem and (labels := _int16_layers(model)):
+            progress("looking for the layers that need float32")
+            kept = _needing_float32(labels, self._in(SWITCHABLE)._check())
+            safer = self._in(Precisions("int16", {**self._target.precisions.exceptions, **dict.fromkeys(kept, "fp32")}))
+            model = safer._build()
+            model.report.float32_layers = kept
+            difference = safer._check(OrtRunner(model, self._options.ort_libraries)).compare()
+        model.report.int16_error = difference.error
+        return difference.problem or model
+
+    def _in(self, precisions: Precisions) -> _Specialisation:
+        return _Specialisation(self._portable, self._options, replace(self._target, precisions=precisions))
+
+    def _check(self, runner: OrtRunner | None = None) -> PortableCheck:
+        return PortableCheck(self._portable, runner or self._runner(), self._runner, self._options)
 
     def _runner(self, edit: Edit | None = None) -> OrtRunner:
         return OrtRunner(self._build(edit, emulate=True), self._options.ort_libraries, self._target.half)
@@ -90,9 +115,26 @@ class _Specialisation:
         if target.half_io and not emulate:
             half.with_half_edges(graph)
         kernels = (
-            compile_regions(graph, INSTRUCTION_SETS[target.instruction_set], [target.precisions])
+            compile_regions(graph, INSTRUCTION_SETS[target.instruction_set], target.precisions)
             if target.instruction_set
             else None
         )
         graphs.finish(graph)
         return replace(pack(model, report), kernels=kernels)
+
+
+def _int16_layers(model: ConvertedModel) -> list[str]:
+    layers = model.kernels.layers if model.kernels else []
+    return list(dict.fromkeys(label for label, _, precision in layers if precision == "int16"))
+
+
+def _needing_float32(labels: list[str], check: PortableCheck) -> list[str]:
+    """Adds layers to those in int16 while the check holds. A group that breaks it is halved, and tried again."""
+    taken: set[str] = set()
+    pending = [labels] if check.holds_with(taken) else []
+    while pending:
+        if check.holds_with({*taken, *(group := pending.pop())}):
+            taken.update(group)
+        elif half_way := len(group) // 2:
+            pending += [group[half_way:], group[:half_way]]
+    return [label for label in labels if label not in taken]

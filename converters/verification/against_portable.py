@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -31,28 +31,9 @@ _LOOK_BACK = 8
 _PLANS = ((1, 0), (2, 3), (3, 7), (1, 7))
 
 
-def compare_with_portable(
-    portable: ConvertedModel, ours: OrtRunner, rebuild: Callable[[Edit], OrtRunner], options: ConversionOptions
-) -> Difference:
-    """With no problem, `ours` agrees on inputs that could have shown one. `rebuild` specialises an edited graph."""
-    check = _Check(portable, ours, rebuild, options)
-    series = [iter([sample]) for sample in options.samples] or check.probes()
-    accepted = list(filter(None, map(check.first_accepted, series)))
-    if not accepted:
-        return Difference(1, "no generated input suits the model, so they cannot be checked; give it samples")
-    error = 0.0
-    for feeds, want in accepted:
-        try:
-            difference = check.difference(feeds, want)
-        except RunFailed as failure:
-            return Difference(1, f"the specialised graph fails where the portable one does not: {failure}")
-        if difference.problem:
-            return check.first_divergence(feeds) or difference
-        error = max(error, difference.error)
-    return Difference(error)
+class PortableCheck:
+    """`ours` runs the specialised graph, and `rebuild` specialises an edited one."""
 
-
-class _Check:
     def __init__(
         self,
         portable: ConvertedModel,
@@ -63,8 +44,32 @@ class _Check:
         self._portable, self._ours, self._rebuild, self._libraries = portable, ours, rebuild, options.ort_libraries
         self._reference = OrtRunner(portable, self._libraries)
         self._seconds = 0 if options.samples else _PROBE_SECONDS
+        self._plans: Sequence[tuple[int, int]] = _PLANS
+        self._in_int16: Collection[str] = ()
+        series = [iter([sample]) for sample in options.samples] or self._probes()
+        self._accepted = list(filter(None, map(self._first_accepted, series)))
 
-    def probes(self) -> list[Iterator[Feeds]]:
+    def compare(self, explain: bool = True) -> Difference:
+        """With no problem, the graphs agree on inputs that could have shown one."""
+        if not self._accepted:
+            return Difference(1, "no generated input suits the model, so they cannot be checked; give it samples")
+        error = 0.0
+        for feeds, want in self._accepted:
+            try:
+                difference = self._difference(feeds, want)
+            except RunFailed as failure:
+                return Difference(1, f"the specialised graph fails where the portable one does not: {failure}")
+            if difference.problem:
+                return (explain and self._first_divergence(feeds)) or difference
+            error = max(error, difference.error)
+        return Difference(error)
+
+    def holds_with(self, in_int16: Collection[str]) -> bool:
+        """A quick look at switchable kernels."""
+        self._plans, self._in_int16 = _PLANS[:1], in_int16
+        return not self.compare(explain=False).problem
+
+    def _probes(self) -> list[Iterator[Feeds]]:
         """First the shapes on which the model agreed with Paddle, if it says."""
         model = onnx_files.editable(self._portable)
         guesses = probes.series(list(map(_described, model.graph.inputs)), least_length=1)
@@ -73,7 +78,7 @@ class _Check:
         known = [probes.with_shapes(recorded.inputs, shapes) for shapes in recorded.shapes]
         return list(map(itertools.chain, known, guesses)) or guesses
 
-    def first_accepted(self, series: Iterator[Feeds]) -> tuple[Feeds, Arrays] | None:
+    def _first_accepted(self, series: Iterator[Feeds]) -> tuple[Feeds, Arrays] | None:
         """With the portable graph's outputs, which are finite if a few tries can make them so."""
         found = []
         for feeds in series:
@@ -87,13 +92,13 @@ class _Check:
                 break
         return found[-1] if found else None
 
-    def difference(self, feeds: Feeds, want: Arrays) -> Difference:
+    def _difference(self, feeds: Feeds, want: Arrays) -> Difference:
         difference = self._compare(self._ours, self._reference, feeds, {}, want)
         if not difference.problem and not any(map(tolerance.proves_little, want)):
             return difference
         return self._around_losses(feeds) or difference
 
-    def first_divergence(self, feeds: Feeds) -> Difference | None:
+    def _first_divergence(self, feeds: Feeds) -> Difference | None:
         with contextlib.suppress(RunFailed):
             if (found := self._look_inside(_every_value)(feeds)) and found.problem:
                 return found
@@ -101,8 +106,8 @@ class _Check:
 
     def _compare(self, ours: OrtRunner, reference: OrtRunner, feeds: Feeds, given: Feeds, want: Arrays) -> Difference:
         error = 0.0
-        for threads, shrink in _PLANS if ours.has_kernels else _PLANS[:1]:
-            got = ours.run(feeds | given, self._seconds, threads, shrink)
+        for threads, shrink in self._plans if ours.has_kernels else _PLANS[:1]:
+            got = ours.run(feeds | given, self._seconds, threads, shrink, self._in_int16)
             if (difference := self._judge(got, want, len(given), ours, reference, feeds)).problem:
                 return difference
             error = max(error, difference.error)
@@ -114,8 +119,9 @@ class _Check:
         def judge(sensitivities: list[float]) -> Difference:
             error, outputs = 0.0, len(want) - inner_count
             for position in (*range(outputs, len(want)), *range(outputs)):  # In the order in which they are computed.
-                rounded_by = [tolerance.HALF_PRECISION] if position in ours.half_precision_outputs else []
-                found = tolerance.compare(got[position], want[position], rounded_by, sensitivities[position])
+                found = tolerance.compare(
+                    got[position], want[position], ours.rounded_by(position), sensitivities[position]
+                )
                 if found.problem:
                     return replace(found, problem=f"{reference.output_names[position]} is {found.problem}")
                 error = max(error, found.error)

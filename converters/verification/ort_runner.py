@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +12,8 @@ from converters import runtime
 from converters.converted import ConvertedModel
 from converters.graph import graphs
 from converters.graph.packing import unpack
-from converters.options import Feeds
-from converters.runtime import control
+from converters.options import CPU_PRECISIONS, Feeds
+from converters.runtime import control, tolerance
 from converters.worker.isolation import isolated
 
 _LARGE_BYTES = 2**27
@@ -41,11 +41,24 @@ class OrtRunner:
             control.register_kernels(options, model.kernels.library)
         self._session = runtime.open_session(model.graph, model.weights, options)
         self.output_names = [output.name for output in self._session.get_outputs()]
-        self.half_precision_outputs = _outputs_after_float16(model) if half else set()
+        self._labels = [label for label, *_ in model.kernels.layers] if model.kernels else []
+        self._cause = tolerance.HALF_PRECISION if half else tolerance.INT16
+        has_integers = model.kernels and any(precision != "fp32" for *_, precision in model.kernels.layers)
+        self._rounded = _outputs_after_rounding(model) if half or has_integers else set()
 
-    def run(self, feeds: Feeds, seconds: int, threads: int = 1, shrink: int = 0) -> list[np.ndarray]:
-        """Complex outputs keep their last axis of 2. Our kernels plan for `threads`, though one does all the work."""
-        feeds = feeds | {control.CONTROL_INPUT: control.control_words(threads, shrink)}
+    def rounded_by(self, position: int) -> list[str]:
+        """For `tolerance.compare`."""
+        return [self._cause] if position in self._rounded else []
+
+    def run(
+        self, feeds: Feeds, seconds: int, threads: int = 1, shrink: int = 0, in_int16: Collection[str] = ()
+    ) -> list[np.ndarray]:
+        """Complex outputs keep their last axis of 2. Our kernels plan for `threads`, though one does all the work.
+
+        If they are switchable, all but the layers `in_int16` run in float32.
+        """
+        forms = [CPU_PRECISIONS.index("int16" if label in in_int16 else "fp32") for label in self._labels]
+        feeds = feeds | {control.CONTROL_INPUT: control.control_words(threads, shrink, forms=forms)}
         try:
             return isolated(self._run, feeds, seconds=seconds)
         except Exception as error:
@@ -58,14 +71,20 @@ class OrtRunner:
         return [runtime.to_array(value) for value in self._session.run_with_ort_values(None, values)]
 
 
-def _outputs_after_float16(model: ConvertedModel) -> set[int]:
-    """The positions of the outputs that a float16 value leads to, by way of floats."""
+def _outputs_after_rounding(model: ConvertedModel) -> set[int]:
+    """The positions of the outputs that a float16 value or a product of integers leads to, by way of floats."""
     graph = unpack(model.graph, model.weights).graph
     after: set[ir.Value | None] = set()
     for node in graph:
-        follows = bool(after.intersection(graphs.read_by(node)))
+        follows = bool(after.intersection(graphs.read_by(node))) or _has_integers(node, model)
         for value in node.outputs:
             is_exact = value.dtype is not None and not value.dtype.is_floating_point()
             if value.dtype == ir.DataType.FLOAT16 or (follows and not is_exact):
                 after.add(value)
     return {position for position, value in enumerate(graph.outputs) if value in after}
+
+
+def _has_integers(node: ir.Node, model: ConvertedModel) -> bool:
+    if model.kernels and node.domain == control.DOMAIN:
+        return any(precision != "fp32" for *_, precision in model.kernels.regions[node.attributes["index"].as_int()])
+    return any(_has_integers(inner, model) for graph in graphs.subgraphs(node) for inner in graph)

@@ -21,7 +21,6 @@ class Job(enum.Enum):
     SPECIALISE = "converters.stages.specialising:specialise_job"
     SAVE_ONNX = "converters.graph.packing:save_job"
     PROVE_ROWS_APART = "converters.graph.rows:prove_job"
-    QUANTIZE = "converters.precision.quantizer:serve_job"
     READ_SIGNATURE = "converters.paddle_model.opening:signature_job"
     RUN_ON_PADDLE = "converters.paddle_model.native_runs:serve_job"
     CALL_PADDLE = "converters.paddle_model.native:call_job"

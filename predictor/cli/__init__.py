@@ -33,10 +33,10 @@ def _options(
 
 def main() -> None:
     """Exits with 1 when a model does not convert or a run fails, and with 2 for bad input."""
-    if sys.argv[1:2] == ["exec"] and sys.argv[2:3] not in ([], ["--help"]):
-        execute.execute(sys.argv[2:])  # Unparsed: every argument, even `--`, is the program's.
     warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
     try:
+        if sys.argv[1:2] == ["exec"] and sys.argv[2:3] not in ([], ["--help"]):
+            execute.execute(sys.argv[2:])  # Unparsed: every later argument, even `--`, is the program's.
         app()
     except (ConversionError, RuntimeError, ValueError, OSError) as error:
         complain("error", str(error), as_json="--json" in sys.argv)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any
 
@@ -11,9 +12,9 @@ import typer
 from converters.options import Feeds
 from converters.sources.files import PaddleSource
 from converters.worker.client import stop_shared_worker
-from predictor import AnalysisConfig, create_predictor
-from predictor.cli.options import AsJson, Device, Model, PlanFile, Threads, config_for, parse_shapes
-from predictor.cli.output import print_json, print_table, progress, say
+from predictor import AnalysisConfig, BusyWarning, create_predictor
+from predictor.cli.options import AsJson, Device, Model, PlanFile, Precision, Threads, config_for, parse_shapes
+from predictor.cli.output import complain, print_json, print_table, progress, say
 from predictor.settings.cores import available_cores
 from predictor.tensors.array_files import read_inputs
 from predictor.tensors.made_up import made_up_inputs
@@ -32,10 +33,11 @@ def bench(
     profile: Annotated[bool, typer.Option("--profile", help="Show time by operator instead.")] = False,
     device: Device = "cpu",
     plan: PlanFile = None,
+    precision: Precision = None,
     as_json: AsJson = False,
 ) -> None:
     """Measure latency, throughput, start-up and memory, beside Paddle."""
-    config = config_for(model, device=device, threads=threads, plan=plan)
+    config = config_for(model, device=device, threads=threads, plan=plan, precision=precision)
     config.disable_fallback()
     with progress() as show:
         with create_predictor(config) as predictor:  # Also fills the cache, so that start-up is a warm one.
@@ -75,10 +77,14 @@ def measure(
     contenders = [process.ours(config)]
     if with_paddle and isinstance(source, PaddleSource):
         contenders += process.paddle_settings(source)
-    results = race.race(contenders, [feeds], threads, seconds, workers, show)
+    with warnings.catch_warnings(record=True, action="always", category=BusyWarning) as caught:
+        results = race.race(contenders, [feeds], threads, seconds, workers, show)
+    for warning in caught:
+        complain("warning", str(warning.message))
     rival = race.best(results, race.is_paddle)
     return {
         "threads": threads,
+        "machine_busy": any(warning.category is BusyWarning for warning in caught),
         "inputs": {name: list(array.shape) for name, array in feeds.items()},
         "engines": list(map(dataclasses.asdict, results)),
         "paddle_best": rival and rival.name,
@@ -107,5 +113,7 @@ def print_measurements(found: dict[str, Any]) -> None:
         for key, verb in (("failure", "failed"), ("difference", "differs"), ("clone_failure", "failed on clones")):
             if engine[key]:
                 say(f"{engine['name']} {verb}: {engine[key]}")
-    if found["speedup"]:
+    if found["machine_busy"]:
+        say("The machine was too busy for these times to give a speed-up.")
+    elif found["speedup"]:
         say(f"Speed-up over Paddle's best setting ({found['paddle_best']}): {found['speedup']:.2f}x")

@@ -10,17 +10,19 @@ from converters.runtime.tolerance import compare
 from converters.worker.jobs import Job, run_job
 from predictor import AnalysisConfig, RunError, create_predictor
 from predictor.cli.bench import measure, print_measurements
-from predictor.cli.options import AsJson
+from predictor.cli.options import AsJson, Precision
 from predictor.cli.output import print_json, progress, say
 from predictor.tensors.made_up import made_up_inputs
 
 _CLONES = 4
 
 
-def demo(as_json: AsJson = False) -> None:
+def demo(precision: Precision = None, as_json: AsJson = False) -> None:
     """Export a model, convert it, compare it with Paddle, run it on clones and time it. Nothing is downloaded."""
     with tempfile.TemporaryDirectory(prefix="paddle-ort-demo-") as folder, progress() as show:
         config = AnalysisConfig()
+        if precision:
+            config.set_cpu_precision(precision)
         run_job(Job.EXPORT_DEMO, config.settings.conversion_options(), Path(folder))
         config.set_model(folder)
         config.disable_fallback()

@@ -15,7 +15,18 @@ from converters.samples.inputs import PROBES_KEY
 from converters.sources.files import PaddleSource
 from converters.worker.jobs import Job, run_job
 from predictor import AnalysisConfig, ConversionError, InputError, TensorSpec, create_predictor
-from predictor.cli.options import AsJson, Device, Model, PlanFile, Samples, Threads, Verbose, config_for, output_path
+from predictor.cli.options import (
+    AsJson,
+    Device,
+    Model,
+    PlanFile,
+    Precision,
+    Samples,
+    Threads,
+    Verbose,
+    config_for,
+    output_path,
+)
 from predictor.cli.output import print_json, print_table, progress, say
 from predictor.engines.declared import declared_inputs
 from predictor.tensors import values
@@ -24,11 +35,16 @@ from predictor.tensors.made_up import made_up_inputs
 
 
 def check(
-    model: Model, samples: Samples = None, device: Device = "cpu", verbose: Verbose = False, as_json: AsJson = False
+    model: Model,
+    samples: Samples = None,
+    device: Device = "cpu",
+    precision: Precision = None,
+    verbose: Verbose = False,
+    as_json: AsJson = False,
 ) -> None:
     """Show a model's inputs, outputs and metadata, and whether it converts and agrees with Paddle."""
     with progress():
-        config = config_for(model, samples, verbose, device)
+        config = config_for(model, samples, verbose, device, precision=precision)
         report = config.check_convert_to_onnx()
         predictor = create_predictor(config) if report else None
         inputs = predictor.inputs if predictor else declared_inputs(config.resolved_settings())
@@ -88,12 +104,13 @@ def run(
     threads: Threads = 0,
     device: Device = "cpu",
     plan: PlanFile = None,
+    precision: Precision = None,
     fallback: Annotated[bool, typer.Option(help="Use native Paddle if the model does not convert.")] = True,
     verbose: Verbose = False,
     as_json: AsJson = False,
 ) -> None:
     """Run the model on arrays from files."""
-    config = config_for(model, verbose=verbose, device=device, threads=threads, plan=plan)
+    config = config_for(model, verbose=verbose, device=device, threads=threads, plan=plan, precision=precision)
     config.settings.fallback = fallback
     if output and output.suffix != ".npz":
         raise InputError(f"The outputs are written as an .npz file; name it {output.with_suffix('.npz')}.")

@@ -19,6 +19,7 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON."
 Verbose = Annotated[bool, typer.Option("--verbose", help="Show what Paddle and paddle2onnx print.")]
 Threads = Annotated[int, typer.Option(min=0, help="Threads for each run; 0 is one for each core.")]
 Device = Annotated[str, typer.Option(help="cpu, gpu or gpu:N.")]
+Precision = Annotated[str | None, typer.Option(help="On the CPU: fp32, or int16, which is faster and within 1%.")]
 PlanFile = Annotated[Path | None, typer.Option("--plan", help="A plan from `paddle-ort tune`.")]
 Samples = Annotated[
     list[str] | None,
@@ -33,18 +34,23 @@ def config_for(
     device: str = "cpu",
     threads: int = 0,
     plan: Path | None = None,
+    precision: str | None = None,
 ) -> AnalysisConfig:
     config = AnalysisConfig()
     config.set_model(model)
     config.enable_verbose_conversion(verbose)
     if plan:
         config.set_tuning_plan(plan)
+    if precision:
+        config.set_cpu_precision(precision)
     if threads:
         config.set_cpu_math_library_num_threads(threads)
     if gpu := re.fullmatch(r"(?:gpu|cuda)(?::(\d+))?", device.lower()):
         config.enable_use_gpu(0, int(gpu[1] or 0))
     elif device.lower() != "cpu":
         raise InputError(f"The device must be cpu, gpu or gpu:N, not {device!r}.")
+    if precision and config.use_gpu():
+        raise InputError("--precision is for the CPU. Leave it out, or use --device cpu.")
     if samples:
         inputs = declared_inputs(config.resolved_settings())
         config.set_verification_samples([read_inputs([sample], inputs) for sample in samples])

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from predictor import AnalysisConfig, InputError
-from predictor.cli.options import Device, config_for
+from predictor.cli.options import Device, Precision, config_for
 from predictor.settings.cores import default_threads
 
 _MODEL = re.compile(r"(?P<name>\w[\w.-]*)(?::(?P<version>[1-9]\d{0,8}))?=(?P<value>.+)")
@@ -27,6 +27,7 @@ def serve(
     workers: Annotated[int, typer.Option(min=0, help="For each model; 0 fills the cores.")] = 0,
     threads: Annotated[int, typer.Option(min=0, help="For each run; 0 is one for every four cores.")] = 0,
     device: Device = "cpu",
+    precision: Precision = None,
     samples: Annotated[list[str] | None, typer.Option(help="NAME=FILE: real inputs, to verify and warm up on.")] = None,
     plan: Annotated[list[str] | None, typer.Option(help="NAME=FILE: a plan from `paddle-ort tune`.")] = None,
     max_batch: Annotated[int, typer.Option(min=1, help="Rows in a joined batch; 1 turns batching off.")] = 8,
@@ -63,7 +64,7 @@ def serve(
     entries = []
     for key, path in named:
         files = [file for owner, file in sample_files if owner == key]
-        make = functools.partial(_config, path, files, device, threads, dict(plans).get(key))
+        make = functools.partial(_config, path, files, device, threads, dict(plans).get(key), precision)
         settings = make().settings
         fitting = (
             settings.plan.workers if settings.plan and not threads else default_threads() // settings.intra_op_threads
@@ -75,9 +76,13 @@ def serve(
     server.serve(service.Service(entries, limits, token, access_log), network)
 
 
-def _config(model: str, samples: Sequence[str], device: str, threads: int, plan: str | None) -> AnalysisConfig:
+def _config(
+    model: str, samples: Sequence[str], device: str, threads: int, plan: str | None, precision: str | None
+) -> AnalysisConfig:
     threads = threads or (0 if plan else max(1, default_threads() // 4))
-    return config_for(model, samples, device=device, threads=threads, plan=Path(plan) if plan else None)
+    return config_for(
+        model, samples, device=device, threads=threads, plan=Path(plan) if plan else None, precision=precision
+    )
 
 
 def _pairs(texts: Sequence[str]) -> list[tuple[tuple[str, str], str]]:

@@ -21,7 +21,7 @@ def tune(
         float | None, typer.Option(help="Try reduced precision too, and keep this share of results, such as 0.99.")
     ] = None,
     metric: Annotated[str, typer.Option(help="close, top1, text, mask, boxes or ranking.")] = "close",
-    precision: Annotated[list[str] | None, typer.Option(help="Try only these: int8, int8-dynamic, bf16, fp16.")] = None,
+    precision: Annotated[list[str] | None, typer.Option(help="Try only these: int16, int8, or fp16 on a GPU.")] = None,
     throughput: Annotated[bool, typer.Option(help="Aim for runs per second, not for the time of one run.")] = False,
     threads: Threads = 0,
     device: Device = "cpu",
@@ -44,22 +44,18 @@ def tune(
         wishes = {"min_agreement": min_agreement, "precisions": precision, "throughput": throughput}
         plan = search(config, feeds, metric=metric, seconds=seconds, progress=show, **wishes)  # type: ignore[arg-type]
     plan.save(output)
-    chosen = {name: getattr(plan, name) for name in ("provider", "precision", "threads", "workers", "float_layers")}
+    names = ("provider", "precision", "threads", "workers", "float_layers", "int8_layers")
     if as_json:
+        chosen = {name: getattr(plan, name) for name in names}
         return print_json({"file": output, **chosen, "candidates": plan.measurements})
     print_table(
-        ["provider", "precision", "float layers", "rechecked", "threads", "workers", "ms per run", "error", metric, ""],
+        [*(name.replace("_", " ") for name in names), "ms per run", "error", metric, "why not"],
         (
             [
-                *(row[key] for key in ("provider", "precision", "float_layers")),
-                f"{row['rechecked']:.0%}" if row["rechecked"] else "",
-                *(row[key] for key in ("threads", "workers")),
-                *(
-                    ("", "", "")
-                    if row["failure"]
-                    else (f"{row['ms']:.3g}", f"{row['error']:.1e}", f"{row['agreement']:.2%}")
-                ),
-                row["failure"][:100] or ("" if row["accurate"] else "not accurate enough"),
+                *(row[name] for name in names),
+                f"{row['ms']:.3g}" if row["ms"] else "",
+                *(("", "") if row["failure"] else (f"{row['error']:.1e}", f"{row['agreement']:.2%}")),
+                row["failure"] or row["shortfall"],
             ]
             for row in plan.measurements
         ),

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import copy
 import operator
+import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -21,7 +23,7 @@ from predictor.config.paddle_hints import PaddleConfigMethods
 from predictor.config.summary import summarize
 from predictor.engines.choice import load_engine
 from predictor.enums import PrecisionType
-from predictor.settings import LOG_LEVELS, OPTIMIZATION_LEVELS, Settings
+from predictor.settings import LOG_LEVELS, OPTIMIZATION_LEVELS, PRECISION_VARIABLE, Settings, cpu_precisions_named
 
 if TYPE_CHECKING:
     from predictor.settings.plan import Plan
@@ -173,9 +175,21 @@ class AnalysisConfig(GpuConfigMethods, PaddleConfigMethods):
         return self.settings.threads or self.settings.intra_op_threads
 
     def set_cpu_kernels(self, highest: str) -> None:
-        """The highest instruction set for our kernels: "avx512", "avx2", or "none" for ONNX Runtime's own."""
+        """The highest instruction set for our kernels, such as "avx2", or "none" for ONNX Runtime's."""
         best_instruction_set(highest)
         self.settings.kernels = highest
+
+    def set_cpu_precision(self, precision: str) -> None:
+        """Either "fp32", the default, or "int16", which is faster. It replaces a tuning plan's precision."""
+        settings = self.settings
+        settings.cpu_precisions = cpu_precisions_named(precision)
+        settings.plan = settings.plan and replace(settings.plan, graph=b"")
+
+    def enable_onednn_bfloat16(self) -> None:
+        """It asks for speed at less precision, which is int16 here."""
+        self.set_cpu_precision("int16")
+
+    enable_mkldnn_bfloat16 = enable_onednn_bfloat16
 
     def set_inter_op_num_threads(self, threads: int) -> None:
         """Operators run side by side, in the "parallel" execution mode."""
@@ -203,14 +217,15 @@ class AnalysisConfig(GpuConfigMethods, PaddleConfigMethods):
         self.settings.memory_budget = int(megabytes * 2**20)
 
     def enable_openvino_engine(self, inference_precision: PrecisionType = PrecisionType.Float32) -> None:
-        """Run on ONNX Runtime's OpenVINO provider."""
-        names = {PrecisionType.Float32: "fp32", PrecisionType.Bfloat16: "bf16"}
+        """Our kernels take OpenVINO's place, and int16 that of its Bfloat16."""
+        names = {PrecisionType.Float32: "fp32", PrecisionType.Bfloat16: "int16"}
         if int(inference_precision) not in names:
-            raise ValueError("OpenVINO runs in Float32 or Bfloat16 here. For int8, use `paddle-ort tune`.")
-        self.settings.openvino = names[PrecisionType(int(inference_precision))]
+            raise ValueError("OpenVINO's precision must be Float32 or Bfloat16 here. For int8, use `paddle-ort tune`.")
+        self.set_cpu_precision(names[PrecisionType(int(inference_precision))])
+        self._answers["openvino_engine_enabled"] = True
 
     def openvino_engine_enabled(self) -> bool:
-        return self.settings.openvino is not None
+        return "openvino_engine_enabled" in self._answers
 
     def set_tuning_plan(self, plan: Plan | PathLike) -> None:
         """Use the provider, precision and threads that `tune` chose for this model. Later calls can change them."""
@@ -219,7 +234,7 @@ class AnalysisConfig(GpuConfigMethods, PaddleConfigMethods):
         settings = self.settings
         settings.plan = plan = plan if isinstance(plan, Plan) else Plan.load(plan)
         settings.threads = plan.threads
-        settings.openvino = plan.precision if plan.provider == "openvino" else None
+        settings.cpu_precisions = plan.cpu_precisions
         settings.gpu.enabled, settings.tensorrt.enabled = (
             plan.provider in ("cuda", "tensorrt"),
             plan.provider == "tensorrt",
@@ -238,6 +253,8 @@ class AnalysisConfig(GpuConfigMethods, PaddleConfigMethods):
     def resolved_settings(self) -> Settings:
         """A snapshot for a predictor."""
         settings = self.settings.copy()
+        if settings.cpu_precisions is None:
+            settings.cpu_precisions = cpu_precisions_named(os.environ.get(PRECISION_VARIABLE) or "fp32")
         if settings.source is None:
             if not self._paths["program"]:
                 raise ModelError("The config names no model. Give it a path, or call set_model or set_model_buffer.")

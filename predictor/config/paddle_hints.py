@@ -92,8 +92,6 @@ class PaddleConfigMethods:
     set_onednn_op = hint(lambda self, op_types: None)
     set_mkldnn_op = hint(lambda self, op_types: None)
     set_bfloat16_op = hint(lambda self, op_types: None)
-    enable_onednn_bfloat16 = paddle_only(lambda self: None)
-    enable_mkldnn_bfloat16 = paddle_only(lambda self: None)
     enable_onednn_int8 = paddle_only(
         lambda self, onednn_int8_enabled_op_types=frozenset(): {"onednn_int8_enabled": True}
     )

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from converters.converted import Kernels
-from converters.runtime.control import FIRST_LAYER, OP_TYPE
+from converters.runtime.control import OP_TYPE, timers_of
 
 
 class LayerTimes:
@@ -24,7 +24,7 @@ class LayerTimes:
 
     def add(self, words: np.ndarray) -> None:
         with self._lock:
-            self._cycles += words[FIRST_LAYER:]
+            self._cycles += timers_of(words)
 
     def spell_out(self, trace: Path) -> None:
         """Shares each region's time among its layers, as they shared it over all the runs."""
@@ -37,7 +37,9 @@ class LayerTimes:
             return
         region, start = int(found[1]), event["ts"]
         cycles = self._cycles[self._starts[region] : self._starts[region + 1]]
-        for index, ((label, kernel, _), share) in enumerate(zip(self._regions[region], cycles / (cycles.sum() or 1))):
+        shares = cycles / (cycles.sum() or 1)
+        for index, ((label, kind, precision), share) in enumerate(zip(self._regions[region], shares)):
+            kernel = kind if precision == "fp32" else f"{kind}:{precision}"
             name, duration = f"{label}/{kernel}{found[2]}.{index}{found[3]}", event["dur"] * share
             yield event | {
                 "name": name,

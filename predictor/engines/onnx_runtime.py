@@ -57,11 +57,6 @@ def open_model(model: Model, settings: Settings, providers: Sequence[Any] = (run
     options = session_options(settings)
     if isinstance(model, ConvertedModel) and model.kernels:
         control.register_kernels(options, model.kernels.library)
-    if settings.openvino and not settings.gpu.enabled:
-        from predictor.engines import openvino
-
-        openvino.add_provider(options, settings.intra_op_threads, settings.openvino)
-        return runtime.open_session(graph, weights, options, None)
     return runtime.open_session(graph, weights, options, providers)
 
 
@@ -80,6 +75,7 @@ class OrtEngine:
     backend = "onnxruntime"
     device = Device()
     _is_slow = True  # Until a run shows otherwise.
+    fixed_control: np.ndarray | None = None  # Switchable kernels need these words, which choose their forms.
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
@@ -125,7 +121,7 @@ class OrtEngine:
         given, times = feeds, self._layer_times
         if self._kernels:
             words = cancellation.control_words(self._threads, times.count if times else 0)
-            given = {**feeds, control.CONTROL_INPUT: words}
+            given = {**feeds, control.CONTROL_INPUT: words if self.fixed_control is None else self.fixed_control}
         start = time.monotonic()
         try:
             if self._is_slow and self.device.kind == "cpu":

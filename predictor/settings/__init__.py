@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, is_dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from converters.converted import ConvertedModel
-from converters.options import ConversionOptions, Target
+from converters.options import FLOAT32, INT16, ConversionOptions, Precisions, Target
 from converters.runtime.instruction_sets import best_instruction_set
 from converters.sources.files import Source
 from predictor.enums import PrecisionType
@@ -17,6 +17,7 @@ from predictor.settings.cores import available_cores, default_threads
 if TYPE_CHECKING:
     from predictor.settings.plan import Plan
 
+PRECISION_VARIABLE = "PADDLE_ORT_PRECISION"
 OPTIMIZATION_LEVELS = {"disable": 0, "basic": 1, "extended": 2, "all": 99}
 LOG_LEVELS = {"verbose": 0, "info": 1, "warning": 2, "error": 3, "fatal": 4}
 
@@ -69,7 +70,7 @@ class Settings:
     log_level: str = "fatal"
     profile_prefix: str | None = None
     memory_budget: int = 128 * 2**20
-    openvino: str | None = None  # The precision, when OpenVINO is the provider.
+    cpu_precisions: Precisions | None = None  # None: as the environment says, or else float32.
     plan: Plan | None = None
     gpu: GpuSettings = field(default_factory=GpuSettings)
     tensorrt: TensorRtSettings = field(default_factory=TensorRtSettings)
@@ -88,11 +89,15 @@ class Settings:
 
     @property
     def precision(self) -> str:
-        if self.plan or self.openvino:
-            return self.plan.precision if self.plan else str(self.openvino)
+        """The lowest that is asked for."""
+        if self.plan and self.plan.graph:
+            return self.plan.precision
         if self.gpu.enabled and self.tensorrt.enabled:
             return ("fp32", "int8", "fp16", "bf16")[self.tensorrt.precision]
-        return "fp16" if self.gpu.enabled and self.gpu.half else "fp32"
+        if self.gpu.enabled:
+            return "fp16" if self.gpu.half else "fp32"
+        precisions = self.cpu_precisions or FLOAT32
+        return "int8" if "int8" in precisions.exceptions.values() else precisions.usual
 
     @property
     def target(self) -> Target | None:
@@ -101,15 +106,29 @@ class Settings:
         if gpu.enabled and self.tensorrt.enabled:
             return None
         if gpu.enabled:
-            return Target("gpu", "", True, gpu.half_io, tuple(gpu.float32_ops)) if gpu.half else Target("gpu")
-        if self.openvino or self.optimization_level != "all":
+            return (
+                Target("gpu", half=True, half_io=gpu.half_io, float32_ops=tuple(gpu.float32_ops))
+                if gpu.half
+                else Target("gpu")
+            )
+        if self.optimization_level != "all":
             return None
         instruction_set = best_instruction_set(self.kernels)
-        return Target("cpu", instruction_set.name) if instruction_set else None
+        return Target("cpu", instruction_set.name, self.cpu_precisions or FLOAT32) if instruction_set else None
 
     def conversion_options(self) -> ConversionOptions:
         interpreter = self.conversion.interpreter or os.environ.get("PADDLE_ORT_PYTHON") or None
         return replace(self.conversion, interpreter=interpreter)
+
+
+def cpu_precisions_named(name: str) -> Precisions:
+    known = {"fp32": FLOAT32, "float32": FLOAT32, "int16": INT16}
+    if (found := known.get(str(name).strip().lower())) is None:
+        raise ValueError(
+            f"The CPU's precision must be fp32 or int16, not {name!r} (see also {PRECISION_VARIABLE}). "
+            "For int8, use `paddle-ort tune`."
+        )
+    return found
 
 
 def _with_own_fields(item: Any) -> Any:

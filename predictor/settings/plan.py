@@ -10,16 +10,21 @@ from typing import Any
 
 from converters.atomic_files import writing
 from converters.errors import ModelError
+from converters.options import FLOAT32, Precisions
 from converters.sources.files import PathLike
 
-FORMAT = 1
-PROVIDERS = ("cpu", "openvino", "cuda", "tensorrt")
-PRECISIONS = ("fp32", "bf16", "fp16", "int8", "int8-dynamic")
+FORMAT = 2
+PROVIDERS = ("cpu", "cuda", "tensorrt")
+PRECISIONS = ("fp32", "fp16", "int16", "int8")
+_IN_FORMAT_2 = {"openvino": "cpu", "bf16": "int16", "int8-dynamic": "int8"}
 
 
 @dataclass(frozen=True)
 class Plan:
-    """A JSON file. An int8 plan has its quantised graph beside it, so that no later release must remake it."""
+    """A JSON file. In int16 and int8, the layers that it does not list are in int16.
+
+    An int8 plan that began in format 1 has a quantised `graph` beside it instead, which runs as it is.
+    """
 
     model_digest: str
     provider: str
@@ -30,6 +35,13 @@ class Plan:
     float_layers: list[str] = field(default_factory=list)
     measurements: list[dict[str, Any]] = field(default_factory=list, repr=False)
     graph: bytes = field(default=b"", repr=False)
+    int8_layers: list[str] = field(default_factory=list, repr=False)
+
+    @property
+    def cpu_precisions(self) -> Precisions:
+        if self.graph or self.precision not in ("int16", "int8"):
+            return FLOAT32
+        return Precisions("int16", dict.fromkeys(self.int8_layers, "int8") | dict.fromkeys(self.float_layers, "fp32"))
 
     def save(self, path: PathLike) -> None:
         fields = {name: value for name, value in asdict(self).items() if name != "graph"}
@@ -46,8 +58,12 @@ class Plan:
     def load(cls, path: PathLike) -> Plan:
         try:
             fields = json.loads(Path(path).read_bytes())
-            if fields.pop("format") > FORMAT:
+            if (version := fields.pop("format")) > FORMAT:
                 raise ModelError(f"{path} was written by a newer paddle-ort. Upgrade, or tune again.")
+            if version == 1:
+                fields |= {name: _IN_FORMAT_2.get(fields[name], fields[name]) for name in ("provider", "precision")}
+            for name in ("float_layers", "int8_layers"):
+                _require_names(name, fields.get(name, []))
             expected = fields.pop("graph_sha256")
             fields |= {name: _count(name, fields[name]) for name in ("threads", "workers")}
             plan = cls(**fields, graph=graph_path(Path(path)).read_bytes() if expected else b"")
@@ -65,6 +81,11 @@ class Plan:
 
 def graph_path(plan: Path) -> Path:
     return plan.with_name(f"{plan.name}.onnx")
+
+
+def _require_names(name: str, value: Any) -> None:
+    if not isinstance(value, list) or not all(isinstance(item, str) for item in value):
+        raise ValueError(f"{name} must be a list of layers' names")
 
 
 def _count(name: str, value: Any) -> int:

@@ -17,6 +17,7 @@ from typing import Any
 import psutil
 
 from converters import runtime
+from converters.runtime import tolerance
 from converters.sources.files import PaddleSource
 from converters.worker.isolation import describe_exit
 from predictor.config.analysis_config import AnalysisConfig
@@ -35,10 +36,12 @@ class Contender:
     model: str
     options: dict[str, Any] = field(default_factory=dict)
     script: str = ""
+    rounded_by: tuple[str, ...] = ()  # As `tolerance.compare` takes it.
 
 
 def ours(config: AnalysisConfig, name: str = "paddle-ort") -> Contender:
-    return Contender(name, "ours", "", {"pickled": pickle.dumps(config).hex()})
+    rounded_by = (tolerance.INT16,) if config.resolved_settings().precision == "int16" else ()
+    return Contender(name, "ours", "", {"pickled": pickle.dumps(config).hex()}, rounded_by=rounded_by)
 
 
 def paddle_settings(source: PaddleSource) -> list[Contender]:
@@ -57,6 +60,7 @@ class EngineProcess:
 
     def __init__(self, contender: Contender, threads: int, inputs: Path) -> None:
         """`inputs` is a pickle of our own making, with a list of feeds."""
+        self.rounded_by = contender.rounded_by
         env = os.environ | {"OMP_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": "1"}
         started = time.perf_counter()
         self._process = psutil.Popen(

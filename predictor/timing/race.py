@@ -16,6 +16,7 @@ import converters
 import predictor
 from converters.options import Feeds
 from converters.runtime.tolerance import compare_for_timing
+from predictor.timing.busy import warning_if_busy
 from predictor.timing.process import Contender, EngineFailed, EngineProcess
 
 REFERENCE = "Paddle, no passes"
@@ -59,7 +60,7 @@ def race(
     for package in (converters, predictor):
         compileall.compile_dir(package.__path__[0], quiet=2)
     results = {contender.name: Result(contender.name) for contender in contenders}
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, warning_if_busy(threads):
         (path := Path(folder, "inputs")).write_bytes(pickle.dumps(inputs))
         with _started(contenders, results, threads, path, progress) as engines:
             for name, engine in engines.items():
@@ -116,7 +117,10 @@ def _check_outputs(engines: dict[str, EngineProcess], results: dict[str, Result]
             with np.load(folder / "outputs.npz") as saved:
                 outputs[name] = list(saved.values())
     reference = outputs.get(REFERENCE) or next(iter(outputs.values()), [])
-    differences = {name: list(map(compare_for_timing, arrays, reference)) for name, arrays in outputs.items()}
+    differences = {
+        name: [compare_for_timing(*pair, engines[name].rounded_by) for pair in zip(arrays, reference)]
+        for name, arrays in outputs.items()
+    }
     for name, found in differences.items():
         results[name].max_error = max((item.error for item in found), default=0.0)
     # Made-up inputs can make a network so sensitive that Paddle's own settings disagree.

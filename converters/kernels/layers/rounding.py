@@ -132,15 +132,12 @@ class Rounding:
 
     def _over_row(self, kind: str, starts: Sequence[Int], measure: Callable[[Value], Value]) -> list[Value]:
         """For each part."""
-        return [
-            over_channels(
-                kind,
-                count,
-                self._call.target.lanes,
-                lambda at, n, part=part: measure(self._evened(starts, part, at, n)),
-            )
-            for part, count in enumerate(self._counts)
-        ]
+
+        def item(part: int, offset: Int, width: int) -> Value:
+            return measure(self._evened(starts, part, offset, width))
+
+        lanes = self._call.target.lanes
+        return [over_channels(kind, n, lanes, functools.partial(item, part)) for part, n in enumerate(self._counts)]
 
     def _round(self, starts: Sequence[Int], note: Int, target: Int) -> None:
         bits = 32 // self.PER_WORD
