@@ -18,6 +18,7 @@ Buffer = bytes | bytearray | memoryview
 SIGNATURE_KEY = "paddle_ort.signature"
 SIGNATURE_FORMAT = 1
 ROWS_KEY = "paddle_ort.keeps_rows_apart"  # "true" if each row of every output depends only on that row of the inputs.
+EXACT_INTEGERS = "exact integers"  # The precision of a layer that its makers quantised.
 ALIGNMENT = 64  # Of each tensor in `weights`.
 _SMALL_BYTES = 24 * 2**20
 WEIGHTS_FILE = "weights.bin"  # What the graph calls `weights`.
@@ -43,6 +44,11 @@ class Kernels:
     @property
     def layers(self) -> list[list[str]]:
         return [layer for region in self.regions for layer in region]
+
+    @property
+    def lowest(self) -> dict[str, str]:
+        """By label, the precision of each layer that rounds to integers."""
+        return {label: precision for label, _, precision in self.layers if precision in ("int16", "int8")}
 
     def __str__(self) -> str:
         return f"{self.instruction_set}, {len(self.layers)} layers in {len(self.regions)} regions"

@@ -46,6 +46,17 @@ def convnet(folder):
     return export(folder, network, floats(1, 3, 8, 8), dynamic=(0, 2, 3))
 
 
+def perceptron(folder):
+    """Wide enough for integers to pay."""
+
+    def network(x):
+        for seed in range(3):
+            x = paddle.nn.functional.leaky_relu(x @ weight(floats(128, 128, seed=seed) / 8))
+        return x
+
+    return export(folder, network, floats(2, 128))
+
+
 def hungry(folder):
     """Needs about 500 bytes of working memory for each pixel: its gate must see a whole map before it applies."""
 

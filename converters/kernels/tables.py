@@ -29,7 +29,8 @@ from converters.kernels.language import (
 from converters.kernels.layers.layer import Call, Layer, Tensor
 from converters.kernels.records import LayerFacts, ReadFacts
 from converters.kernels.regions import Region
-from converters.options import Precisions
+from converters.kernels.resting import RestingValues
+from converters.options import FLOAT32, Precisions
 from converters.runtime.control import FIRST_LAYER, FORM, LAYER_WORDS
 from converters.runtime.instruction_sets import InstructionSet
 
@@ -65,6 +66,7 @@ class KernelWriter:
     def __init__(self, target: InstructionSet, forms: Sequence[Precisions]) -> None:
         self._target, self._forms, self._layers = target, forms, 0
         self._numbers: dict[str, int] = {}
+        self._resting = RestingValues()
 
     @property
     def functions(self) -> list[Function]:
@@ -93,6 +95,8 @@ class KernelWriter:
                 form[place], size, used = write(choice.of(layer.label) if layer.HAS_INTEGER_FORMS else "fp32")
                 scratch[layer.output] = formulas.maximum(size, scratch.get(layer.output, size))
             precisions.append(used)
+            if self._forms != [FLOAT32]:
+                self._resting.add(layer)
             self._layers += 1
         tables = [LayerFacts.table([shared | own for shared, own in zip(facts, form)]) for form in forms]
         words = FIRST_LAYER + (self._layers * LAYER_WORDS if forms[1:] else 0)
@@ -103,7 +107,7 @@ class KernelWriter:
         calls = []
 
         def write(*arguments: Value) -> None:
-            calls.append(Call(layer, self._target, precision, arguments))
+            calls.append(Call(layer, self._target, precision, self._resting.of(layer.sources), arguments))
             layer.write(calls[0])
 
         kernel, (call,) = self._numbers.setdefault(module().function(write, 7).name, len(self._numbers)), calls

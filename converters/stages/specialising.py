@@ -124,8 +124,7 @@ class _Specialisation:
 
 
 def _int16_layers(model: ConvertedModel) -> list[str]:
-    layers = model.kernels.layers if model.kernels else []
-    return list(dict.fromkeys(label for label, _, precision in layers if precision == "int16"))
+    return list(model.kernels.lowest) if model.kernels else []
 
 
 def _needing_float32(labels: list[str], check: PortableCheck) -> list[str]:

@@ -43,7 +43,7 @@ class OrtRunner:
         self.output_names = [output.name for output in self._session.get_outputs()]
         self._labels = [label for label, *_ in model.kernels.layers] if model.kernels else []
         self._cause = tolerance.HALF_PRECISION if half else tolerance.INT16
-        has_integers = model.kernels and any(precision != "fp32" for *_, precision in model.kernels.layers)
+        has_integers = model.kernels and model.kernels.lowest
         self._rounded = _outputs_after_rounding(model) if half or has_integers else set()
 
     def rounded_by(self, position: int) -> list[str]:
@@ -86,5 +86,5 @@ def _outputs_after_rounding(model: ConvertedModel) -> set[int]:
 
 def _has_integers(node: ir.Node, model: ConvertedModel) -> bool:
     if model.kernels and node.domain == control.DOMAIN:
-        return any(precision != "fp32" for *_, precision in model.kernels.regions[node.attributes["index"].as_int()])
+        return any(name in CPU_PRECISIONS[1:] for *_, name in model.kernels.regions[node.attributes["index"].as_int()])
     return any(_has_integers(inner, model) for graph in graphs.subgraphs(node) for inner in graph)

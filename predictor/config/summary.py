@@ -8,7 +8,7 @@ from dataclasses import replace
 import onnxruntime as ort
 
 from converters.conversion import convert, specialise_onnx
-from converters.converted import ConvertedModel
+from converters.converted import EXACT_INTEGERS, ConvertedModel
 from converters.errors import KernelsRefusedError
 from converters.options import CPU_PRECISIONS
 from converters.report import ConversionReport
@@ -72,6 +72,8 @@ def _about_precision(model: ConvertedModel, asked: str) -> str:
     used = " and ".join(f"{name} in {counts[name]} layers" for name in CPU_PRECISIONS[:0:-1] if name in counts)
     if used:
         return used if model.report.int16_error is None else f"{used}, which {model.report.about_int16()}"
+    if EXACT_INTEGERS in counts:
+        return f"fp32, with {EXACT_INTEGERS} in the {counts[EXACT_INTEGERS]} layers that the model itself quantises"
     if asked == "fp32":
         return asked
     if not model.kernels:

@@ -26,6 +26,7 @@ class SwitchableModel:
     def __init__(self, model: ONNXRuntimePredictor, kernels: Kernels) -> None:
         assert isinstance(model.engine, OrtEngine)
         self._model, self._engine, self._layers = model, model.engine, kernels.layers
+        self._lowest = kernels.lowest
 
     def run(self, feeds: Feeds, steps: Iterable[Step]) -> list[Any]:
         """Layers that take no step are in float32."""
@@ -40,15 +41,15 @@ class SwitchableModel:
     ) -> list[Step]:
         """Those that save time, by how little error each adds for the time that it saves."""
         depth = CPU_PRECISIONS.index(lowest)
-        possible = dict.fromkeys(
+        possible = [
             (label, name)
-            for label, _, least in self._layers
+            for label, least in self._lowest.items()
             for name in CPU_PRECISIONS[1 : 1 + min(depth, CPU_PRECISIONS.index(least))]
-        )
+        ]
         times = self._times(samples[0], CPU_PRECISIONS[: depth + 1])
         want = [self.run(feeds, []) for feeds in samples]
         costs: dict[Step, float] = {}
-        for label, name in counted(list(possible)):
+        for label, name in counted(possible):
             wider = CPU_PRECISIONS[CPU_PRECISIONS.index(name) - 1]
             if (saved := min(times[wider][label], times["fp32"][label]) - times[name][label]) > 0:
                 error = relative_error(want, [self.run(feeds, [(label, name)]) for feeds in samples])

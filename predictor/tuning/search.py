@@ -161,12 +161,12 @@ class _Search:
         config = AnalysisConfig(self._config)
         config.settings.converted = self._switchable
         model = SwitchableModel(ONNXRuntimePredictor(config), self._switchable.kernels)
-        layers = self._switchable.kernels.layers
+        lowest = self._switchable.kernels.lowest
         few = self._samples[:: math.ceil(len(self._samples) / _SENSITIVITY_SAMPLES)]
         steps = model.steps(few, plan.precision, functools.partial(self._counted, "measuring layer"))
 
         def taking(count: int) -> Plan:
-            chosen = {label: "fp32" for label, _, least in layers if least != "fp32"} | dict(steps[:count])
+            chosen = dict.fromkeys(lowest, "fp32") | dict(steps[:count])
             floats, bytes_ = (sorted(label for label in chosen if chosen[label] == name) for name in ("fp32", "int8"))
             return replace(plan, float_layers=floats, int8_layers=bytes_)
 
@@ -247,7 +247,7 @@ class _Search:
         model = self._switchable
         if not model.kernels:
             return f"the model runs without our kernels: {model.report.rewrite_failure or 'no layer suits them'}"
-        if not {least for *_, least in model.kernels.layers} & {*CPU_PRECISIONS[CPU_PRECISIONS.index(precision) :]}:
+        if not {*model.kernels.lowest.values()} & {*CPU_PRECISIONS[CPU_PRECISIONS.index(precision) :]}:
             return f"no layer is faster in {precision} on {model.kernels.instruction_set}"
         return ""
 

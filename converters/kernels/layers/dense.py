@@ -24,7 +24,7 @@ from converters.kernels.layers.integer import IntegerProduct
 from converters.kernels.layers.layer import Call, Layer, Slide, copy, fill, likely
 from converters.kernels.layers.paired import paired_product
 from converters.kernels.layers.product import CHUNK_BYTES, Product, passes_for, row_pitch
-from converters.kernels.layers.rounding import rounding_for
+from converters.kernels.layers.rounding import Grid, rounding_for
 from converters.kernels.layers.tiles import Panels
 
 _COPIED_BYTES = 16 * 1024  # Of windows, where the weights are few enough to be read again for each such chunk.
@@ -39,6 +39,7 @@ class Dense(Layer):
     kernel: np.ndarray
     bias: np.ndarray
     columns: Slide
+    grid: Grid | None = None
     TAKES_EPILOGUE = HAS_INTEGER_FORMS = True
 
     @property
@@ -57,8 +58,8 @@ class Dense(Layer):
             write, counts = self._write_with_padded_rows, [len(matrix) // len(self.kernel)] * len(self.kernel)
         else:
             write, counts = self._write_with_copied_windows, [len(matrix)]
-        if rounding := rounding_for(call, matrix[None], counts):
-            write(call, IntegerProduct(call, rounding, self.bias, counts))
+        if rounding := rounding_for(call, matrix[None], counts, self.grid):
+            write(call, IntegerProduct(call, rounding, self.bias))
         elif paired := paired_product(call, matrix, self.bias):
             (write if self.is_pointwise else self._write_with_copied_windows)(call, paired)
         else:

@@ -14,14 +14,14 @@ from converters.kernels.layers.tiles import Panels, Tile
 
 
 class IntegerProduct(Product):
-    def __init__(self, call: Call, rounding: Rounding, bias: np.ndarray, counts: Sequence[int]) -> None:
+    def __init__(self, call: Call, rounding: Rounding, bias: np.ndarray) -> None:
         (words,), self._rounding = rounding.weights(), rounding
         passes = ceiling(len(words), MAX_DEPTH)
         # Whatever lies after a row's own words meets zeros.
         words = np.pad(words, [(0, -len(words) % passes), (0, 0), (0, 0)])
         panels = Panels.for_columns(len(bias), call.target)
         super().__init__(call, words.view(np.float32)[..., 0], bias, panels, passes)
-        call.cycles += rounding.cycles(call, counts, len(bias)) - self.depth * panels.count * panels.vectors / 2
+        call.cycles += rounding.cycles - self.depth * panels.count * panels.vectors / 2
         self._pitch = row_pitch(self.depth)
         self._rows, self._notes = (call.scratch(self.most_rows() * size) for size in (self._pitch, NOTE_BYTES))
 

@@ -165,9 +165,12 @@ class Layer:
 class Call:
     """A kernel's arguments, and what it needs and costs, which it notes here as it is written."""
 
-    def __init__(self, layer: Layer, target: InstructionSet, precision: str, arguments: Sequence[Value]) -> None:
+    def __init__(
+        self, layer: Layer, target: InstructionSet, precision: str, resting: np.ndarray, arguments: Sequence[Value]
+    ) -> None:
         self.layer, self.target = layer, target
         self.precision, self.precision_used = precision, "fp32"
+        self.resting = resting  # For its sources' channels; see `resting.py`.
         tensors, self._constants, self._scratch, self.first_row, self.row_stop, self.first_block, self.block_stop = (
             arguments
         )

@@ -9,9 +9,11 @@ import functools
 import itertools
 import operator
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from converters.converted import EXACT_INTEGERS
 from converters.kernels.arithmetic import Integers, as_bits
 from converters.kernels.language import (
     FLOAT_BYTES,
@@ -39,62 +41,78 @@ from converters.kernels.layers.reductions import KINDS, over_channels, repeated
 from converters.kernels.layers.scaling import divided, evened_out
 
 NOTE_BYTES = 4 * FLOAT_BYTES
-_SCALE, _INVERSE, _ZERO, SPARE = range(0, NOTE_BYTES, FLOAT_BYTES)  # A row's notes.
+_SCALE, _INVERSE, _SHIFT, _ = range(0, NOTE_BYTES, FLOAT_BYTES)  # A row's notes.
 _WHOLE = 1.5 * 2**23  # Adding this rounds a float to a whole number, and leaves that in its last bits.
 _LEAST_SCALE = 2.0**-126
 _ROWS_AT_A_TIME = 8  # Measured together, so that none waits for its square root, and then rounded while in the cache.
 _MAX_DEPTH = 2**15
+_MIN_WEIGHTS_FOR_ONE_PIXEL = 2**18  # A gate saves no time, and its errors reach every pixel.
 _ROW_CYCLES, _VECTOR_CYCLES, _RESULT_CYCLES = 14, 2.5, 1
 
 
-def rounding_for(call: Call, matrices: np.ndarray, counts: Sequence[int]) -> Rounding | None:
+@dataclass(frozen=True)
+class Grid:
+    """Of a product that is quantised already."""
+
+    step: float
+    zero: int  # The levels below 0.
+    column_steps: np.ndarray
+
+
+def rounding_for(call: Call, matrices: np.ndarray, counts: Sequence[int], grid: Grid | None = None) -> Rounding | None:
     """`matrices` is [any, depth, columns], and a row comes in parts of `counts` floats. None if float32 is better."""
     _, depth, columns = matrices.shape
-    if call.precision == "fp32" or columns < call.target.lanes:
+    if call.precision == "fp32" and not grid:
         return None
-    if depth > _MAX_DEPTH or min(counts) < Int8.PER_WORD or not np.isfinite(matrices).all():
+    if columns < call.target.lanes or min(counts) < 4 or depth > _MAX_DEPTH:
         return None
-    kind = Int8 if call.precision == "int8" and call.target.has_vnni else Int16
-    if kind.cycles(call, counts, columns) > 0.8 * depth * ceiling(columns, call.target.lanes) / 2:
+    if not np.isfinite(matrices).all():
         return None
-    return kind(call, matrices, counts)
+    if call.layer.output.sizes[1:] == (1, 1) and matrices.size < _MIN_WEIGHTS_FOR_ONE_PIXEL:
+        return None
+    per_word = 4 if call.target.has_vnni and (grid or call.precision == "int8") else 2
+    if _cycles(call, counts, columns, per_word) > 0.8 * depth * ceiling(columns, call.target.lanes) / 2:
+        return None
+    if grid:
+        return _OnGrid(call, matrices, counts, per_word, grid)
+    return (_Int8 if per_word == 4 else _Int16)(call, matrices, counts, per_word)
+
+
+def _cycles(call: Call, counts: Sequence[int], columns: int, per_word: int) -> float:
+    """For one row, roughly."""
+    lengths, vectors = [ceiling(count, per_word) for count in counts], ceiling(columns, call.target.lanes)
+    pieces = sum(ceiling(length, _width(length, call.target.lanes)) for length in lengths) * per_word
+    product = sum(lengths) * vectors * (0.5 if call.target.has_vnni else 0.65)
+    return product + _ROW_CYCLES + pieces * _VECTOR_CYCLES + vectors * _RESULT_CYCLES
 
 
 class Rounding:
     """Word k of a part holds its channels k, k + length and so on, so rounding takes no shuffles."""
 
     NAME: str
-    PER_WORD: int
 
-    def __init__(self, call: Call, matrices: np.ndarray, counts: Sequence[int]) -> None:
-        self._call, self._counts = call, counts
+    def __init__(self, call: Call, matrices: np.ndarray, counts: Sequence[int], per_word: int) -> None:
+        self._call, self._counts, self._per_word = call, counts, per_word
+        self.cycles = _cycles(call, counts, matrices.shape[2], per_word)
         self._firsts = list(itertools.accumulate(counts, initial=0))
-        self.arithmetic = Integers(call.target, self.PER_WORD)
+        self.arithmetic = Integers(call.target, self._per_word)
         call.precision_used = self.NAME
-        _, by_channel, _ = evened_out(matrices.transpose(1, 0, 2).reshape(matrices.shape[1], -1))
-        by_channel = divided(by_channel, by_channel.max())
+        by_channel = self._channel_scales(matrices)
         matrices = divided(matrices, by_channel[:, None])
         by_column = self._column_scales(matrices)
-        self._weights = np.rint(divided(matrices, by_column[:, None])).astype(f"i{4 // self.PER_WORD}")
+        self._weights = np.rint(divided(matrices, by_column[:, None])).astype(f"i{4 // self._per_word}")
         self._by_channel, self._by_column = call.constant(by_channel), call.constant(by_column)
         self._columns_bytes = matrices.shape[2] * FLOAT_BYTES
-
-    @classmethod
-    def cycles(cls, call: Call, counts: Sequence[int], columns: int) -> float:
-        """For one row, roughly."""
-        lengths, vectors = [ceiling(count, cls.PER_WORD) for count in counts], ceiling(columns, call.target.lanes)
-        pieces = sum(ceiling(length, _width(length, call.target.lanes)) for length in lengths) * cls.PER_WORD
-        product = sum(lengths) * vectors * (0.5 if call.target.has_vnni else 0.65)
-        return product + _ROW_CYCLES + pieces * _VECTOR_CYCLES + vectors * _RESULT_CYCLES
+        self._prepare(matrices, by_channel)
 
     @property
     def word_count(self) -> int:
-        return sum(ceiling(count, self.PER_WORD) for count in self._counts)
+        return sum(ceiling(count, self._per_word) for count in self._counts)
 
     def weights(self) -> np.ndarray:
         """[any, words, columns, the integers of a word]."""
         words = np.zeros(
-            (len(self._weights), self.word_count, self._weights.shape[2], self.PER_WORD), self._weights.dtype
+            (len(self._weights), self.word_count, self._weights.shape[2], self._per_word), self._weights.dtype
         )
         stop = 0
         for first, count in zip(self._firsts, self._counts):
@@ -120,35 +138,38 @@ class Rounding:
         """From a vector of sums, `offset` bytes into a row of that matrix's product."""
         offset = offset + matrix * self._columns_bytes
         scale = load_repeated(note + _SCALE, total.lanes) * load(self._by_column + offset, total.lanes)
-        return fma(self._corrected(convert(as_bits(total), "sitofp", "float"), note, offset), scale, bias)
+        return self._restored(as_bits(total), scale, bias, note, offset)
 
     def _members(self, count: int) -> tuple[int, list[int]]:
-        length = ceiling(count, self.PER_WORD)
-        return length, [min(member * length, count - length) for member in range(self.PER_WORD)]
+        length = ceiling(count, self._per_word)
+        return length, [min(member * length, count - length) for member in range(self._per_word)]
 
     def _evened(self, starts: Sequence[Int], part: int, offset: Int, width: int) -> Value:
         factors = load(self._by_channel + self._firsts[part] * FLOAT_BYTES + offset, width)
         return load(starts[part] + offset, width) * factors
 
-    def _over_row(self, kind: str, starts: Sequence[Int], measure: Callable[[Value], Value]) -> list[Value]:
-        """For each part."""
+    def _over_row(self, kind: str, starts: Sequence[Int], measure: Callable[[Value, Int], Value]) -> Value:
+        """`measure` gets a vector of inputs, and its offset in the row."""
 
         def item(part: int, offset: Int, width: int) -> Value:
-            return measure(self._evened(starts, part, offset, width))
+            return measure(self._evened(starts, part, offset, width), self._firsts[part] * FLOAT_BYTES + offset)
 
         lanes = self._call.target.lanes
-        return [over_channels(kind, n, lanes, functools.partial(item, part)) for part, n in enumerate(self._counts)]
+        totals = (over_channels(kind, n, lanes, functools.partial(item, part)) for part, n in enumerate(self._counts))
+        return functools.reduce(KINDS[kind][0], totals)
 
     def _round(self, starts: Sequence[Int], note: Int, target: Int) -> None:
-        bits = 32 // self.PER_WORD
+        bits = 32 // self._per_word
         for part, count in enumerate(self._counts):
             length, members = self._members(count)
             width = _width(length, self._call.target.lanes)
-            inverse, zero = load_repeated(note + _INVERSE, width), self._zero(note, width)
+            inverse, shift = (load_repeated(note + place, width) for place in (_INVERSE, _SHIFT))
             for start in loop(0, length * FLOAT_BYTES, width * FLOAT_BYTES):
                 offset = at_most(start, (length - width) * FLOAT_BYTES) if length % width else start
-                items = [self._evened(starts, part, offset + first * FLOAT_BYTES, width) for first in members]
-                rounded = [as_bits(fma(item, inverse, zero)) & (2**bits - 1) for item in items]
+                rounded = []
+                for place in (offset + first * FLOAT_BYTES for first in members):
+                    x, in_row = self._evened(starts, part, place, width), self._firsts[part] * FLOAT_BYTES + place
+                    rounded.append(as_bits(self._rounded(x, inverse, shift, in_row)) & (2**bits - 1))
                 word = functools.reduce(operator.or_, (item << index * bits for index, item in enumerate(rounded)))
                 store(target + offset, word)
             target += length * FLOAT_BYTES
@@ -159,71 +180,130 @@ class Rounding:
         store(note + _INVERSE, inverse := 1 / scale)
         return inverse
 
-    def _zero(self, note: Int, width: int) -> Value:
-        return floats(width, _WHOLE)
-
-    def _corrected(self, total: Value, note: Int, offset: Int) -> Value:
-        return total
+    def _channel_scales(self, matrices: np.ndarray) -> np.ndarray:
+        _, by_channel, _ = evened_out(matrices.transpose(1, 0, 2).reshape(matrices.shape[1], -1))
+        return divided(by_channel, by_channel.max())
 
     def _column_scales(self, matrices: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
+    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
+        raise NotImplementedError
+
     def _measure(self, starts: Sequence[Int], note: Int) -> None:
+        """Writes a row's notes."""
+        raise NotImplementedError
+
+    def _rounded(self, x: Value, inverse: Value, shift: Value, offset: Int) -> Value:
+        """Plus _WHOLE."""
+        raise NotImplementedError
+
+    def _restored(self, total: Value, scale: Value, bias: Value, note: Int, offset: Int) -> Value:
         raise NotImplementedError
 
 
-class Int16(Rounding):
-    """Rows and columns are scaled by their Euclidean norms, whose product bounds every sum. So none can overflow."""
+class _Int16(Rounding):
+    """Rows and columns are scaled by their Euclidean norms, whose product bounds every sum. So none can overflow.
 
-    NAME, PER_WORD = "int16", 2
-    # Rounding adds at most 91 to a norm. An input plus a weight must fit an int16 too, for paired products.
-    _ROW_NORM, _COLUMN_NORM, _MAX_WEIGHT = 22000, 96000, 10000
+    What a row has along the direction of its resting values is multiplied in float32, which leaves a smaller norm.
+    """
+
+    NAME = "int16"
+    _ROW_NORM, _COLUMN_NORM = 32600, 65500  # Rounding adds at most 91 to each.
     _SQUARES = (1e-30, 1e36)  # Sums that have lost nothing to underflow or overflow.
+    _LEAST_SHARE = 1e-3  # Of a row's squares, since their difference is inexact.
 
     def _column_scales(self, matrices: np.ndarray) -> np.ndarray:
         norms = np.sqrt(np.einsum("mkj,mkj->mj", matrices, matrices, dtype=np.float64))
-        return np.maximum(norms / self._COLUMN_NORM, np.abs(matrices).max(axis=1) / self._MAX_WEIGHT).astype(np.float32)
+        return np.maximum(norms / self._COLUMN_NORM, np.abs(matrices).max(axis=1) / 32767).astype(np.float32)
+
+    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
+        resting = np.resize(self._call.resting, len(by_channel)) * by_channel.astype(np.float64)
+        self._is_centred = len(matrices) == 1 and 0 < (norm := np.linalg.norm(resting)) < np.inf
+        if self._is_centred:
+            direction = (resting / norm).astype(np.float32)
+            self._direction, self._its_product = map(self._call.constant, (-direction, direction @ matrices[0]))
 
     def _measure(self, starts: Sequence[Int], note: Int) -> None:
-        squares = functools.reduce(operator.add, self._over_row("sum", starts, lambda x: x * x))
-        scale = Variable(on_floats("sqrt", squares) * (1 / self._ROW_NORM))
+        left = squares = self._over_row("sum", starts, lambda x, _: x * x)
+        if self._is_centred:
+            along = -self._over_row("sum", starts, lambda x, at: x * load(self._direction + at, x.lanes))
+            store(note + _SHIFT, along)
+            left = squares * (1 + self._LEAST_SHARE) - along * along
+        scale = Variable(on_floats("sqrt", left) * (1 / self._ROW_NORM))
         with when(~first_lane((squares > self._SQUARES[0]) & (squares < self._SQUARES[1]))):
             factor = choose(squares < 1.0, floats(1, 2.0**100), 2.0**-80)
-
-            def square(x: Value) -> Value:
-                return (y := x * repeated(factor, x.lanes)) * y
-
-            squares = functools.reduce(operator.add, self._over_row("sum", starts, square))
+            squares = self._over_row("sum", starts, lambda x, _: (y := x * repeated(factor, x.lanes)) * y)
             scale.value = on_floats("sqrt", squares) * (1 / self._ROW_NORM) / factor
+            store(note + _SHIFT, floats(1, 0))
         self._note_scale(note, scale.value)
 
+    def _rounded(self, x: Value, inverse: Value, shift: Value, offset: Int) -> Value:
+        return fma(fma(shift, load(self._direction + offset, x.lanes), x) if self._is_centred else x, inverse, _WHOLE)
 
-class Int8(Rounding):
+    def _restored(self, total: Value, scale: Value, bias: Value, note: Int, offset: Int) -> Value:
+        if self._is_centred:
+            bias = fma(load_repeated(note + _SHIFT, total.lanes), load(self._its_product + offset, total.lanes), bias)
+        return fma(_as_floats(total), scale, bias)
+
+
+class _Int8(Rounding):
     """Each row's range, widened to include 0, becomes 0 to 255."""
 
-    NAME, PER_WORD = "int8", 4
+    NAME = "int8"
     _STEPS = 254  # One is left for rounding the zero.
-
-    def __init__(self, call: Call, matrices: np.ndarray, counts: Sequence[int]) -> None:
-        super().__init__(call, matrices, counts)
-        self._column_sums = call.constant(-self._weights.sum(axis=1, dtype=np.int64))
 
     def _column_scales(self, matrices: np.ndarray) -> np.ndarray:
         return np.abs(matrices).max(axis=1) / np.float32(127)
 
+    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
+        self._column_sums = self._call.constant(-self._weights.sum(axis=1, dtype=np.int64))
+
     def _measure(self, starts: Sequence[Int], note: Int) -> None:
-        highest, lowest = (
-            functools.reduce(KINDS[kind][0], self._over_row(kind, starts, lambda x: x)) * (1 / self._STEPS)
-            for kind in ("most positive", "most negative")
+        highest, lowest = (self._over_row(kind, starts, lambda x, _: x) for kind in ("most positive", "most negative"))
+        inverse = self._note_scale(note, highest * (1 / self._STEPS) - lowest * (1 / self._STEPS))
+        store(note + _SHIFT, on_floats("ceil", -lowest * inverse))
+
+    def _rounded(self, x: Value, inverse: Value, shift: Value, offset: Int) -> Value:
+        return fma(x, inverse, shift + _WHOLE)
+
+    def _restored(self, total: Value, scale: Value, bias: Value, note: Int, offset: Int) -> Value:
+        zero = load_repeated(note + _SHIFT, total.lanes)
+        return fma(fma(zero, load(self._column_sums + offset, total.lanes), _as_floats(total)), scale, bias)
+
+
+class _OnGrid(Rounding):
+    """It only recovers the levels, so the product is exact."""
+
+    NAME = EXACT_INTEGERS
+
+    def __init__(self, call: Call, matrices: np.ndarray, counts: Sequence[int], per_word: int, grid: Grid) -> None:
+        self._grid = grid
+        super().__init__(call, matrices, counts, per_word)
+
+    def _channel_scales(self, matrices: np.ndarray) -> np.ndarray:
+        return np.ones(matrices.shape[1], np.float32)
+
+    def _column_scales(self, matrices: np.ndarray) -> np.ndarray:
+        return self._grid.column_steps[None]
+
+    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
+        self._excess = self._call.constant(
+            (self._weights.sum(axis=1, dtype=np.int32) * self._grid.zero).view(np.float32)
         )
-        inverse = self._note_scale(note, highest - lowest)
-        store(note + _ZERO, on_floats("ceil", lowest * inverse * -self._STEPS))
 
-    def _zero(self, note: Int, width: int) -> Value:
-        return load_repeated(note + _ZERO, width) + _WHOLE
+    def _measure(self, starts: Sequence[Int], note: Int) -> None:
+        self._note_scale(note, fma(self._over_row("sum", starts, lambda x, _: x), 0, self._grid.step))  # Or NaN.
 
-    def _corrected(self, total: Value, note: Int, offset: Int) -> Value:
-        return fma(load_repeated(note + _ZERO, total.lanes), load(self._column_sums + offset, total.lanes), total)
+    def _rounded(self, x: Value, inverse: Value, shift: Value, offset: Int) -> Value:
+        return fma(x, inverse, _WHOLE + self._grid.zero)
+
+    def _restored(self, total: Value, scale: Value, bias: Value, note: Int, offset: Int) -> Value:
+        return fma(_as_floats(total - as_bits(load(self._excess + offset, total.lanes))), scale, bias)
+
+
+def _as_floats(sums: Value) -> Value:
+    return convert(sums, "sitofp", "float")
 
 
 def _width(length: int, lanes: int) -> int:

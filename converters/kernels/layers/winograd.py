@@ -100,7 +100,7 @@ class _Writer:
         if self._rounding:
             self._cell = call.scratch(_PRODUCTS * row_pitch(self._depth))
             self._scales = call.scratch(self._most * _PRODUCTS * NOTE_BYTES)
-            call.cycles += 4 * self._rounding.cycles(call, [self._depth], layer.output.channels)
+            call.cycles += 4 * self._rounding.cycles
         else:
             call.cycles += 2 * self._depth * panels.count * panels.vectors
 

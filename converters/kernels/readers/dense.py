@@ -10,6 +10,7 @@ from converters.kernels.epilogue import RESULT, Term
 from converters.kernels.layers.dense import Dense
 from converters.kernels.layers.layer import Check, Read, Slide, Tensor, equal_sizes, likely
 from converters.kernels.layers.pixels import Blend, Elementwise
+from converters.kernels.layers.rounding import Grid
 from converters.kernels.layers.winograd import Winograd
 from converters.kernels.views import Network, Sides, View
 
@@ -33,13 +34,15 @@ class Geometry:
         return self.rows == self.columns == Slide() and self.sides == self.result_sides
 
 
-def convolved(network: Network, view: View, kernel: np.ndarray, bias: np.ndarray, geometry: Geometry) -> Tensor:
+def convolved(
+    network: Network, view: View, kernel: np.ndarray, bias: np.ndarray, geometry: Geometry, grid: Grid | None = None
+) -> Tensor:
     """`kernel` is [height, width, inputs, outputs]."""
     sources, kernel = _sources(network, network.with_sides(view, geometry.sides), kernel, geometry.rows)
     output = Tensor(sources[0].tensor.batch, *geometry.result_sides, len(bias))
-    if _suits_winograd(geometry, kernel, output):
+    if not grid and _suits_winograd(geometry, kernel, output):
         return network.add(Winograd(output, sources, kernel, bias, geometry.columns.before)).output
-    return network.add(Dense(output, sources, kernel, bias, geometry.columns)).output
+    return network.add(Dense(output, sources, kernel, bias, geometry.columns, grid)).output
 
 
 def multiplied(network: Network, view: View, matrix: np.ndarray, bias: np.ndarray, is_sole_reader: bool) -> Tensor:
@@ -90,7 +93,7 @@ def _pointwise(
     network: Network, sources: list[Read], matrix: np.ndarray, bias: np.ndarray, is_sole_reader: bool
 ) -> Tensor:
     """Two in a row are one, if that is less work."""
-    if len(sources) == 1 and (first := pointwise_maker(sources[0])):
+    if len(sources) == 1 and (first := pointwise_maker(sources[0])) and not first.grid:
         inner = first.kernel[0, 0]
         if len(inner) * len(bias) < matrix.size + inner.size * is_sole_reader:
             exact = matrix.astype(np.float64)

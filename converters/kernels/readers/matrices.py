@@ -13,6 +13,7 @@ from converters.graph.sizes import Operation
 from converters.kernels.layers.layer import Slide, Tensor
 from converters.kernels.layers.windows import AveragePool, Depthwise, MaxPool
 from converters.kernels.readers.dense import Geometry, convolved, multiplied
+from converters.kernels.readers.levels import grid_of
 from converters.kernels.readers.registry import inside, operand, reads
 from converters.kernels.views import Network, View
 
@@ -88,10 +89,10 @@ def convolution(network: Network, node: Operation) -> View:
         np.split(view.channels, groups, 1), np.split(kernel, groups, 3), np.split(bias, groups)
     ):
         part = view.with_channels(channels)
-        if geometry.is_pointwise:
+        if not (grid := grid_of(operand(node), weights)) and geometry.is_pointwise:
             output = multiplied(network, part, weights[0, 0], offsets, groups == 1 and _is_sole_reader(node))
         else:
-            output = convolved(network, part, weights, offsets, geometry)
+            output = convolved(network, part, weights, offsets, geometry, grid)
         results.append(network.view_of(output, roles, (shape[0], len(offsets), *shape[2:])))
     return results[0].with_channels(np.concatenate([result.channels for result in results], 1))
 
@@ -114,7 +115,11 @@ def linear(network: Network, node: Operation) -> View:
         view = network.entered(operand(node), ("n" * (len(shape) > 2)).ljust(len(shape) - 1, "p") + "c")
     if view.channels.size != len(matrix) or bias.size not in (1, bias.shape[-1] if bias.ndim else 1):
         raise Decline("its weights do not fit")
-    output = multiplied(network, view, matrix, np.broadcast_to(bias.ravel(), matrix.shape[1]), _is_sole_reader(node))
+    bias, sides = np.broadcast_to(bias.ravel(), matrix.shape[1]), network.tensor_of(view).sizes[1:]
+    if grid := grid_of(operand(node), matrix):
+        output = convolved(network, view, matrix[None, None], bias, Geometry(sides, sides, Slide(), Slide()), grid)
+    else:
+        output = multiplied(network, view, matrix, bias, _is_sole_reader(node))
     return network.view_of(output, view.roles[:-1] + "c", shape)
 
 

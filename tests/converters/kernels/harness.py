@@ -16,18 +16,20 @@ from converters.graph.packing import pack
 from converters.kernels import language, library
 from converters.kernels.compiler import compile_regions
 from converters.kernels.layers import dense, product
+from converters.options import FLOAT32
 from converters.report import ConversionReport
 from converters.runtime import control
 from converters.runtime.instruction_sets import INSTRUCTION_SETS, best_instruction_set
 from converters.worker.isolation import isolated
 from tests.oracle import assert_same, session_for
 
-TARGETS = [
+ALL_TARGETS = [
     pytest.param(
         target, id=name, marks=pytest.mark.skipif(best_instruction_set(name) != target, reason=f"needs {name}")
     )
     for name, target in INSTRUCTION_SETS.items()
 ]
+TARGETS = [item for item in ALL_TARGETS if "vnni" not in item.id]  # In float32, those write the same code.
 PAGE = mmap.PAGESIZE
 
 
@@ -92,9 +94,9 @@ def graph_of(network, *shapes):
 class Fused:
     SHRINK = 0
 
-    def __init__(self, graph, target, is_fenced=True):
+    def __init__(self, graph, target, is_fenced=True, precisions=FLOAT32):
         with _with_fenced_scratch() if is_fenced else contextlib.nullcontext():
-            self.compiled = compile_regions(graph, target)
+            self.compiled = compile_regions(graph, target, precisions)
         self.left = [node.op_type for node in graph.all_nodes() if node.op_type != "Identity"]
         self._model = pack(graphs.as_model(graph), ConversionReport())
 

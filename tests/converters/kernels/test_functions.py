@@ -21,7 +21,7 @@ def sigmoid(x):
 EXACT = {
     "Add": lambda x: x + Y, "Sub": lambda x: x - Y, "Mul": lambda x: x * Y, "Div": lambda x: x / Y,
     "Max": lambda x: np.maximum(x, Y), "Min": lambda x: np.minimum(x, Y), "PRelu": lambda x: np.where(x < 0, x * Y, x),
-    "Neg": np.negative, "Abs": np.abs, "Sqrt": np.sqrt,
+    "Neg": np.negative, "Abs": np.abs, "Sqrt": np.sqrt, "Round": np.rint, "Floor": np.floor, "Sign": np.sign,
     "Reciprocal": np.reciprocal, "Relu": lambda x: np.maximum(x, 0), "ThresholdedRelu": lambda x: np.where(x > 1, x, 0),
     "LeakyRelu": lambda x: np.where(x < 0, x * 0.01, x), "Clip": lambda x: x,
     "Exp": np.exp, "Sigmoid": sigmoid, "Tanh": np.tanh, "Erf": erf, "Elu": lambda x: np.where(x < 0, np.expm1(x), x),

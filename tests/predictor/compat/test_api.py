@@ -106,9 +106,9 @@ def test_what_only_paddle_has_is_never_dropped(dense):
     config = predictor.Config(dense)
     config.enable_mkldnn()
     assert "ONNX Runtime" in config.summary()
-    config.enable_mkldnn_bfloat16()
+    config.enable_mkldnn_int8()
     assert "native Paddle" in config.summary()
-    with pytest.warns(predictor.FallbackWarning, match="enable_mkldnn_bfloat16"):
+    with pytest.warns(predictor.FallbackWarning, match="enable_mkldnn_int8"):
         assert predictor.create_predictor(config).backend == "paddle"
     config.enable_xpu(l3_size=0)
     with pytest.raises(predictor.ConversionError, match=r"(?s)enable_xpu.*cannot load it either.*XPU"):
