@@ -17,7 +17,7 @@ from converters.errors import Decline
 from converters.graph import formulas, graphs, nodes
 from converters.graph.builder import Builder, Var
 from converters.graph.formulas import Size, Symbol
-from converters.graph.sizes import NotKnown, Operation
+from converters.graph.sizes import NotKnown, Operation, checked_by
 from converters.kernels.fusing import fuse
 from converters.kernels.layers.layer import Check, Layer, Tensor
 from converters.kernels.layers.pixels import Arrange, Transpose
@@ -140,6 +140,8 @@ class _Demand:
     def _is_passed_over(self, value: ir.Value | None) -> bool:
         """Whether layers may make it needless, as they do the scores of attention."""
         if value is None or (raw := value.producer()) is None:
+            return False
+        if checked_by(raw) is not None:  # It must run before whatever the sizes are for.
             return False
         return value in self._network.views or raw.op_type in ("MatMul", "Add", "Reshape")
 
