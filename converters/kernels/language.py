@@ -378,6 +378,10 @@ def first_lane(x: Value) -> Value:
     return emit(x.type[x.type.index(" x ") + 3 : -1], f"extractelement {x}, i32 0")
 
 
+def any_lane(tests: Value) -> Value:
+    return intrinsic(f"vector.reduce.or.v{tests.lanes}i1", TRUTH, tests)
+
+
 def whole_part(x: Value) -> Value:
     """Of the first lane, as an integer. It must fit."""
     return convert(first_lane(x), "fptosi", INTEGER)

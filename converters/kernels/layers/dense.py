@@ -20,7 +20,7 @@ from converters.kernels.language import (
     repeat,
     round_up,
 )
-from converters.kernels.layers.integer import IntegerProduct
+from converters.kernels.layers.integer import integer_product
 from converters.kernels.layers.layer import Call, Layer, Slide, copy, fill, likely
 from converters.kernels.layers.paired import paired_product
 from converters.kernels.layers.product import CHUNK_BYTES, Product, passes_for, row_pitch
@@ -59,7 +59,7 @@ class Dense(Layer):
         else:
             write, counts = self._write_with_copied_windows, [len(matrix)]
         if rounding := rounding_for(call, matrix[None], counts, self.grid):
-            write(call, IntegerProduct(call, rounding, self.bias))
+            write(call, integer_product(call, rounding, self.bias))
         elif paired := paired_product(call, matrix, self.bias):
             (write if self.is_pointwise else self._write_with_copied_windows)(call, paired)
         else:

@@ -57,6 +57,13 @@ def paired_product(call: Call, matrix: np.ndarray, bias: np.ndarray) -> Product 
     return _PairedProduct(call, scaled, bias, by_channel, by_column)
 
 
+def in_threes(by_pass: np.ndarray) -> np.ndarray:
+    """[pass, channel, ...] as [channel, ...], with the three channels that go together side by side."""
+    passes, depth, *rest = by_pass.shape
+    groups = by_pass[:, : depth // 3 * 3].reshape(passes, 3, -1, *rest).swapaxes(1, 2).reshape(passes, -1, *rest)
+    return np.concatenate([groups, by_pass[:, depth // 3 * 3 :]], axis=1).reshape(-1, *rest)
+
+
 class _PairedProduct(Product):
     """In each pass, channel k is paired with channel k + third, and channel k + 2 * third goes with them alone."""
 
@@ -70,9 +77,7 @@ class _PairedProduct(Product):
         signs[:, :third:2] = -1
         by_pass = matrix.reshape(*signs.shape, -1) * signs[..., None]
         firsts, seconds = by_pass[:, :third], by_pass[:, third : 2 * third]
-        groups = by_pass[:, : 3 * third].reshape(passes, 3, third, -1).swapaxes(1, 2).reshape(passes, 3 * third, -1)
-        in_order = np.concatenate([groups, by_pass[:, 3 * third :]], axis=1).reshape(matrix.shape)
-        super().__init__(call, in_order, bias, Panels.for_pairs(matrix.shape[1], call.target), passes)
+        super().__init__(call, in_threes(by_pass), bias, Panels.for_pairs(matrix.shape[1], call.target), passes)
         call.cycles -= self.depth * self._panels.count * self._panels.vectors / 6 - _ROW_CYCLES
         self._by_channel, self._by_column = call.constant(by_channel * signs.ravel()), call.constant(by_column)
         self._column_pairs = call.constant(-np.einsum("pkj,pkj->j", firsts, seconds, dtype=np.float64))

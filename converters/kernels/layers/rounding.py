@@ -32,6 +32,7 @@ from converters.kernels.language import (
     load_repeated,
     loop,
     on_floats,
+    repeat,
     store,
     when,
 )
@@ -41,8 +42,10 @@ from converters.kernels.layers.reductions import KINDS, over_channels, repeated
 from converters.kernels.layers.scaling import divided, evened_out
 
 NOTE_BYTES = 4 * FLOAT_BYTES
-_SCALE, _INVERSE, _SHIFT, _ = range(0, NOTE_BYTES, FLOAT_BYTES)  # A row's notes.
+_SCALE, _INVERSE, _SHIFT, SPARE_NOTE = range(0, NOTE_BYTES, FLOAT_BYTES)  # A row's notes.
 _WHOLE = 1.5 * 2**23  # Adding this rounds a float to a whole number, and leaves that in its last bits.
+PAIRED_LIMIT = 2**14  # Of inputs and weights that are added to each other.
+_PAIRED_DEPTH, _PAIRED_COLUMNS = 96, 96
 _LEAST_SCALE = 2.0**-126
 _ROWS_AT_A_TIME = 8  # Measured together, so that none waits for its square root, and then rounded while in the cache.
 _MAX_DEPTH = 2**15
@@ -90,6 +93,7 @@ class Rounding:
     """Word k of a part holds its channels k, k + length and so on, so rounding takes no shuffles."""
 
     NAME: str
+    is_paired = False
 
     def __init__(self, call: Call, matrices: np.ndarray, counts: Sequence[int], per_word: int) -> None:
         self._call, self._counts, self._per_word = call, counts, per_word
@@ -124,15 +128,28 @@ class Rounding:
                     words[:, stop - own.shape[1] : stop, :, member] = own
         return words
 
-    def write(self, parts: Sequence[Part], count: Int, target: Int, pitch: int, notes: Int, note_pitch: int) -> None:
-        """Rounds `count` rows."""
+    def write(
+        self,
+        parts: Sequence[Part],
+        count: Int,
+        target: Int,
+        pitch: int,
+        notes: Int,
+        note_pitch: int,
+        is_too_large: Callable[[Int, Int], Value | bool] = lambda *_: False,
+    ) -> None:
+        """Rounds `count` rows. A row whose words and notes `is_too_large` is rounded again, to half the size."""
         for first in loop(0, count, _ROWS_AT_A_TIME):
             stop = at_most(first + _ROWS_AT_A_TIME, count)
             for row in loop(first, stop):
                 self._measure([start + row * step for start, step, _ in parts], notes + row * note_pitch)
             for row in loop(first, stop):
                 starts = [start + row * step for start, step, _ in parts]
-                self._round(starts, notes + row * note_pitch, target + row * pitch)
+                note, words = notes + row * note_pitch, target + row * pitch
+                with repeat() as only_while:
+                    self._round(starts, note, words)
+                    only_while(is_too_large(words, note) & first_lane((scale := load(note + _SCALE, 1)) == scale))
+                    self._note_scale(note, scale * 2)
 
     def result(self, total: Value, note: Int, offset: Int, bias: Value, matrix: Int = 0) -> Value:
         """From a vector of sums, `offset` bytes into a row of that matrix's product."""
@@ -213,9 +230,16 @@ class _Int16(Rounding):
     _SQUARES = (1e-30, 1e36)  # Sums that have lost nothing to underflow or overflow.
     _LEAST_SHARE = 1e-3  # Of a row's squares, since their difference is inexact.
 
+    def __init__(self, call: Call, matrices: np.ndarray, counts: Sequence[int], per_word: int) -> None:
+        is_large = matrices.shape[1] >= _PAIRED_DEPTH and matrices.shape[2] >= _PAIRED_COLUMNS
+        self.is_paired = call.target.has_spare_adders and len(matrices) == 1 and is_large
+        super().__init__(call, matrices, counts, per_word)
+        self.cycles *= 0.8 if self.is_paired else 1
+
     def _column_scales(self, matrices: np.ndarray) -> np.ndarray:
+        largest = (PAIRED_LIMIT if self.is_paired else 2**15) - 1
         norms = np.sqrt(np.einsum("mkj,mkj->mj", matrices, matrices, dtype=np.float64))
-        return np.maximum(norms / self._COLUMN_NORM, np.abs(matrices).max(axis=1) / 32767).astype(np.float32)
+        return np.maximum(norms / self._COLUMN_NORM, np.abs(matrices).max(axis=1) / largest).astype(np.float32)
 
     def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
         resting = np.resize(self._call.resting, len(by_channel)) * by_channel.astype(np.float64)
