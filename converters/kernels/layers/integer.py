@@ -32,7 +32,7 @@ _BOTH_HALVES = 0x10001
 
 
 def integer_product(call: Call, rounding: Rounding, bias: np.ndarray) -> Product:
-    (words,) = rounding.weights()
+    (words,), bias = rounding.weights(), bias + rounding.bias_correction
     passes = ceiling(len(words), MAX_DEPTH)
     words = np.pad(words, [(0, -len(words) % passes), (0, 0), (0, 0)])  # What lies after a row's words meets zeros.
     if rounding.is_paired:

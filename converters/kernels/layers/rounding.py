@@ -39,7 +39,7 @@ from converters.kernels.language import (
 from converters.kernels.layers.layer import Call
 from converters.kernels.layers.product import Part
 from converters.kernels.layers.reductions import KINDS, over_channels, repeated
-from converters.kernels.layers.scaling import divided, evened_out
+from converters.kernels.layers.scaling import channel_magnitudes, divided, magnitudes
 
 NOTE_BYTES = 4 * FLOAT_BYTES
 _SCALE, _INVERSE, _SHIFT, SPARE_NOTE = range(0, NOTE_BYTES, FLOAT_BYTES)  # A row's notes.
@@ -94,6 +94,7 @@ class Rounding:
 
     NAME: str
     is_paired = False
+    bias_correction: np.ndarray | float = 0.0
 
     def __init__(self, call: Call, matrices: np.ndarray, counts: Sequence[int], per_word: int) -> None:
         self._call, self._counts, self._per_word = call, counts, per_word
@@ -107,7 +108,7 @@ class Rounding:
         self._weights = np.rint(divided(matrices, by_column[:, None])).astype(f"i{4 // self._per_word}")
         self._by_channel, self._by_column = call.constant(by_channel), call.constant(by_column)
         self._columns_bytes = matrices.shape[2] * FLOAT_BYTES
-        self._prepare(matrices, by_channel)
+        self._prepare(matrices, by_channel, by_column)
 
     @property
     def word_count(self) -> int:
@@ -197,14 +198,17 @@ class Rounding:
         store(note + _INVERSE, inverse := 1 / scale)
         return inverse
 
+    def _resting(self, matrices: np.ndarray) -> np.ndarray:
+        return np.resize(self._call.resting, matrices.shape[1]).astype(np.float64)
+
     def _channel_scales(self, matrices: np.ndarray) -> np.ndarray:
-        _, by_channel, _ = evened_out(matrices.transpose(1, 0, 2).reshape(matrices.shape[1], -1))
+        by_channel = channel_magnitudes(matrices.transpose(1, 0, 2).reshape(matrices.shape[1], -1), magnitudes)
         return divided(by_channel, by_channel.max())
 
     def _column_scales(self, matrices: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
+    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray, by_column: np.ndarray) -> None:
         raise NotImplementedError
 
     def _measure(self, starts: Sequence[Int], note: Int) -> None:
@@ -241,8 +245,8 @@ class _Int16(Rounding):
         norms = np.sqrt(np.einsum("mkj,mkj->mj", matrices, matrices, dtype=np.float64))
         return np.maximum(norms / self._COLUMN_NORM, np.abs(matrices).max(axis=1) / largest).astype(np.float32)
 
-    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
-        resting = np.resize(self._call.resting, len(by_channel)) * by_channel.astype(np.float64)
+    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray, by_column: np.ndarray) -> None:
+        resting = self._resting(matrices) * by_channel
         self._is_centred = len(matrices) == 1 and 0 < (norm := np.linalg.norm(resting)) < np.inf
         if self._is_centred:
             direction = (resting / norm).astype(np.float32)
@@ -277,10 +281,18 @@ class _Int8(Rounding):
     NAME = "int8"
     _STEPS = 254  # One is left for rounding the zero.
 
+    def _channel_scales(self, matrices: np.ndarray) -> np.ndarray:
+        """A channel that is loud at rest would widen every row's range."""
+        by_channel = super()._channel_scales(matrices)
+        loudness = np.abs(self._resting(matrices)) * by_channel
+        return (by_channel / np.sqrt(1 + divided(loudness, np.sqrt(np.mean(loudness**2))))).astype(np.float32)
+
     def _column_scales(self, matrices: np.ndarray) -> np.ndarray:
         return np.abs(matrices).max(axis=1) / np.float32(127)
 
-    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
+    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray, by_column: np.ndarray) -> None:
+        errors = matrices[0] - self._weights[0] * by_column
+        self.bias_correction = (self._resting(matrices) * by_channel).astype(np.float32) @ errors
         self._column_sums = self._call.constant(-self._weights.sum(axis=1, dtype=np.int64))
 
     def _measure(self, starts: Sequence[Int], note: Int) -> None:
@@ -305,13 +317,16 @@ class _OnGrid(Rounding):
         self._grid = grid
         super().__init__(call, matrices, counts, per_word)
 
+    def _resting(self, matrices: np.ndarray) -> np.ndarray:
+        return np.resize(self._call.resting, matrices.shape[1]).astype(np.float64)
+
     def _channel_scales(self, matrices: np.ndarray) -> np.ndarray:
         return np.ones(matrices.shape[1], np.float32)
 
     def _column_scales(self, matrices: np.ndarray) -> np.ndarray:
         return self._grid.column_steps[None]
 
-    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
+    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray, by_column: np.ndarray) -> None:
         self._excess = self._call.constant(
             (self._weights.sum(axis=1, dtype=np.int32) * self._grid.zero).view(np.float32)
         )

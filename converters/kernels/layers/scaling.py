@@ -5,6 +5,8 @@ A channel with small weights is taken to be loud. So the result is the same howe
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 # An output gets rounding errors even from inputs that it has no weight for. So few weights may be next to nothing.
@@ -13,10 +15,14 @@ _FAINT, _MAX_FAINT_SHARE = 2.0**-10, 0.1
 
 def evened_out(matrix: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The matrix with weights near 1, and the powers of two that its channels and its columns were divided by."""
-    rough = _magnitudes(matrix, axis=0)
-    by_channel = _magnitudes(divided(matrix, rough), axis=1)
-    by_column = _magnitudes(divided(matrix, by_channel[:, None]), axis=0)
+    by_channel = channel_magnitudes(matrix, _powers_of_two)
+    by_column = _powers_of_two(divided(matrix, by_channel[:, None]), 0)
     return divided(divided(matrix, by_channel[:, None]), by_column), by_channel, by_column
+
+
+def channel_magnitudes(matrix: np.ndarray, measure: Callable[[np.ndarray, int], np.ndarray]) -> np.ndarray:
+    """Once all columns are alike, so that a loud output has no more say than a quiet one."""
+    return measure(divided(matrix, measure(matrix, 0)), 1)
 
 
 def is_sparse(scaled: np.ndarray, by_channel: np.ndarray, by_column: np.ndarray) -> bool:
@@ -24,12 +30,18 @@ def is_sparse(scaled: np.ndarray, by_channel: np.ndarray, by_column: np.ndarray)
     return not in_use.size or bool(np.mean(np.abs(in_use) < _FAINT) > _MAX_FAINT_SHARE)
 
 
-def divided(matrix: np.ndarray, magnitudes: np.ndarray) -> np.ndarray:
-    return matrix / np.where(magnitudes > 0, magnitudes, np.float32(1))
+def divided(matrix: np.ndarray, sizes: np.ndarray) -> np.ndarray:
+    return matrix / np.where(sizes > 0, sizes, np.float32(1))
 
 
-def _magnitudes(matrix: np.ndarray, axis: int) -> np.ndarray:
-    """The power of two nearest to each root mean square, or 0."""
+def magnitudes(matrix: np.ndarray, axis: int) -> np.ndarray:
+    """Root mean squares."""
     squares = np.einsum("ij,ij->" + "ji"[axis], matrix, matrix, dtype=np.float64) / matrix.shape[axis]
+    return np.sqrt(squares).astype(np.float32)
+
+
+def _powers_of_two(matrix: np.ndarray, axis: int) -> np.ndarray:
+    """The nearest to each magnitude, or 0."""
+    sizes = magnitudes(matrix, axis)
     with np.errstate(divide="ignore"):
-        return np.where(squares > 0, np.exp2(np.rint(np.log2(squares) / 2).clip(-126, 126)), 0).astype(np.float32)
+        return np.where(sizes > 0, np.exp2(np.rint(np.log2(sizes)).clip(-126, 126)), np.float32(0))
