@@ -218,6 +218,15 @@ def load_repeated(address: Int, lanes: int) -> Value:
     return shuffle(load(address, 1), None, [0] * lanes)
 
 
+def load_repeated_pair(address: Int, lanes: int) -> Value:
+    """Two floats, in turn."""
+    pair = emit("<1 x double>", f"load <1 x double>, {pointer(address)}, align 4")
+    pairs = emit(
+        f"<{lanes // 2} x double>", f"shufflevector {pair}, <1 x double> poison, <{lanes // 2} x i32> zeroinitializer"
+    )
+    return emit(f"<{lanes} x float>", f"bitcast {pairs} to <{lanes} x float>")
+
+
 def store(address: Int, value: Int) -> None:
     value = value if isinstance(value, Value) and value.lanes else integer(value)
     perform(f"store {value}, {pointer(address)}, align 4")

@@ -25,7 +25,7 @@ from converters.kernels.layers.layer import Call, Layer, Slide, copy, fill, like
 from converters.kernels.layers.paired import paired_product
 from converters.kernels.layers.product import CHUNK_BYTES, Product, passes_for, row_pitch
 from converters.kernels.layers.rounding import Grid, rounding_for
-from converters.kernels.layers.tiles import Panels
+from converters.kernels.layers.tiles import DoubledPanels, Panels
 
 _COPIED_BYTES = 16 * 1024  # Of windows, where the weights are few enough to be read again for each such chunk.
 _FEW_WEIGHTS_BYTES = 48 * 1024
@@ -64,7 +64,9 @@ class Dense(Layer):
             (write if self.is_pointwise else self._write_with_copied_windows)(call, paired)
         else:
             passes = 1 if counts[1:] else passes_for(len(matrix))
-            write(call, Product(call, matrix, self.bias, Panels.for_columns(len(self.bias), call.target), passes))
+            doubled = DoubledPanels.if_better(len(self.bias), counts, call.target) if passes == 1 else None
+            panels = doubled or Panels.for_columns(len(self.bias), call.target)
+            write(call, Product(call, matrix, self.bias, panels, passes))
 
     def _suits_padded_rows(self) -> bool:
         """Each row meets all the weights, and ends in a tile that is partly wasted."""

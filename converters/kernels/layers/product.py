@@ -100,7 +100,7 @@ class Product:
 
     def _start(self, first: Int, height: int, channel: Int) -> Tile:
         panels = self._panels
-        return Tile([[load(self._bias + channel + offset, panels.lanes) for offset in panels.offsets]] * height)
+        return panels.tile([[load(self._bias + channel + offset, panels.lanes) for offset in panels.offsets]] * height)
 
     def _add(self, tile: Tile, first: Int, lefts: Sequence[Part], weights: Int, upcoming: Int) -> None:
         done, row_bytes = 0, self._panels.row_bytes

@@ -17,9 +17,13 @@ from converters.kernels.language import (
     at_most,
     ceiling,
     choose,
+    floats,
+    fma,
     load,
     load_repeated,
+    load_repeated_pair,
     loop,
+    pick,
     prefetch,
     store,
 )
@@ -27,6 +31,7 @@ from converters.kernels.layers.layer import covering
 from converters.runtime.instruction_sets import InstructionSet
 
 _MAX_TILE_ROWS = 12
+_MIN_DOUBLED_DEPTH = 24
 _PAIRED_PREFETCHES = 2  # Lines, for each three rows of a panel.
 
 
@@ -93,6 +98,9 @@ class Panels:
             packed[panel, ..., vector, :] = matrices[..., start : start + self.lanes]
         return packed
 
+    def tile(self, initial: Sequence[Sequence[Value]]) -> Tile:
+        return Tile(initial)
+
     def each_tile(self, count: Int, one_by_one: Value | bool = False) -> Iterator[tuple[Int, int, Int]]:
         """Covers `count` rows. Gives each tile's first row and height, and a first row at which no tiles overlap.
 
@@ -118,17 +126,14 @@ class Tile:
         return [[total.value for total in row] for row in self._sums]
 
     def save(self, address: Int, pitch: Int) -> None:
-        for spot, total in self._laid_out(address, pitch):
-            store(spot, total.value)
+        for index, row in enumerate(self.values):
+            for vector, value in enumerate(row):
+                store(address + index * pitch + vector * value.lanes * FLOAT_BYTES, value)
 
     def restore(self, address: Int, pitch: Int) -> None:
-        for spot, total in self._laid_out(address, pitch):
-            total.value = load(spot, self._lanes)
-
-    def _laid_out(self, address: Int, pitch: Int) -> Iterator[tuple[Int, Variable]]:
         for index, row in enumerate(self._sums):
-            start = address + index * pitch
-            yield from ((start + vector * self._lanes * FLOAT_BYTES, total) for vector, total in enumerate(row))
+            for vector, total in enumerate(row):
+                total.value = load(address + index * pitch + vector * self._lanes * FLOAT_BYTES, self._lanes)
 
     def add_product(
         self,
@@ -168,6 +173,76 @@ class Tile:
                 for (for_one, for_other, for_alone), total in zip(vectors, totals):
                     so_far = self._multiply_add(alone, for_alone, total.value)
                     total.value = self._multiply_add(self._add(one, for_other), self._add(other, for_one), so_far)
+
+
+@dataclass(frozen=True)
+class DoubledPanels(Panels):
+    """For few columns that fill their last vector by half or less. Two rows of the matrix take turns in the lanes.
+
+    So 24 columns take three vectors of 16 for every two rows, where they would take four.
+    """
+
+    whole_lanes: int = 0
+
+    @classmethod
+    def if_better(cls, columns: int, counts: Sequence[int], target: InstructionSet) -> DoubledPanels | None:
+        """`counts` are the rows of the matrix that each call of `add_product` will take."""
+        vectors, doubled = ceiling(columns, target.lanes), ceiling(2 * columns, target.lanes)
+        if doubled == 2 * vectors or doubled > target.widest_tile or 2 * columns < target.lanes:
+            return None
+        if sum(counts) < _MIN_DOUBLED_DEPTH or any(count % 2 for count in counts):
+            return None
+        rows = min((target.registers - doubled - 1) // doubled, _MAX_TILE_ROWS)
+        return cls(columns, min(columns, target.lanes), vectors, rows, whole_lanes=target.lanes)
+
+    def pack(self, matrices: np.ndarray) -> np.ndarray:
+        *others, depth, _ = matrices.shape
+        packed = np.zeros((1, *others, depth // 2, 2 * self.row_bytes // FLOAT_BYTES), np.float32)
+        for member in range(2):
+            packed[0, ..., member : 2 * self.columns : 2] = matrices[..., member::2, :]
+        return packed
+
+    def tile(self, initial: Sequence[Sequence[Value]]) -> Tile:
+        return _DoubledTile(self, initial)
+
+
+class _DoubledTile(Tile):
+    def __init__(self, panels: DoubledPanels, initial: Sequence[Sequence[Value]]) -> None:
+        zeros = [floats(panels.whole_lanes, 0)] * ceiling(2 * panels.columns, panels.whole_lanes)
+        super().__init__([zeros] * len(initial))
+        self._panels, self._initial = panels, initial
+
+    @property
+    def values(self) -> list[list[Value]]:
+        def members(sums: list[Value], offset: int, member: int) -> Value:
+            lanes = (2 * (offset // FLOAT_BYTES + lane) + member for lane in range(self._panels.lanes))
+            return pick([(sums[lane // self._lanes], lane % self._lanes) for lane in lanes])
+
+        return [
+            [
+                start + members(sums, offset, 0) + members(sums, offset, 1)
+                for start, offset in zip(row, self._panels.offsets)
+            ]
+            for row, sums in zip(self._initial, super().values)
+        ]
+
+    def add_product(
+        self,
+        left: Int,
+        left_pitch: Int,
+        right: Int,
+        right_pitch: Int,
+        depth: Int,
+        offsets: Sequence[int] | None = None,
+        upcoming: Int = None,
+    ) -> None:
+        size = self._lanes * FLOAT_BYTES
+        for k in loop(0, depth, 2):
+            vectors = [load(right + k * right_pitch + index * size, self._lanes) for index in range(len(self._sums[0]))]
+            for index, totals in enumerate(self._sums):
+                factors = load_repeated_pair(left + k * FLOAT_BYTES + index * left_pitch, self._lanes)
+                for vector, total in zip(vectors, totals):
+                    total.value = fma(factors, vector, total.value)
 
 
 def upcoming_weights(panels: Panels, weights: Int, depth: int, first_row: Int, height: int) -> Int:

@@ -32,6 +32,7 @@ from converters.kernels.layers.layer import Call, Layer, Slide, likely
 
 LOWEST = float(np.finfo(np.float32).min)
 _MAX_SPAN = 12
+_ROWS_TOGETHER = 4  # Their windows overlap, so what one fetches is in the nearest cache for the next.
 
 
 @dataclass(eq=False)
@@ -46,59 +47,62 @@ class Window(Layer):
         source, rows, span = call[read], read.rows, self._span(call)
         assert rows is not None
         self._prepare(call)
-        zeros, starts = call.constant(np.zeros(read.count)), stack(rows.size * WORD_BYTES)
+        zeros = call.constant(np.zeros(read.count))
         call.cycles += len(call.vector_offsets()) * rows.size * columns.size * 0.6
-        for row, image, y in call.each_row():
-            # The window's rows that lie inside the image.
-            top, height, width = y * rows.stride - rows.before, source.height, source.width
-            first = ceiling(at_least(-top, 0), rows.dilation)
-            stop = at_most(ceiling(at_least(height - top, 0), rows.dilation), rows.size)
-            for tap_row in loop(first, stop):
-                store(starts + tap_row * WORD_BYTES, source.row(image * height + top + tap_row * rows.dilation))
-            results = call.pixel_addresses(row)
+        # For each row: its window's first row inside the image, its last, their addresses, and the results' addresses.
+        note_bytes = (2 + rows.size + 1 + len(call.epilogue_reads)) * WORD_BYTES
+        notes = stack(_ROWS_TOGETHER * note_bytes)
+        for first_row in loop(call.first_row, call.row_stop, _ROWS_TOGETHER):
+            count = at_most(call.row_stop - first_row, _ROWS_TOGETHER)
+            for index in loop(0, count):
+                self._note_row(call, first_row + index, notes + index * note_bytes)
             for x in loop(0, call.output.width, span):
                 left, wanted = x * columns.stride - columns.before, call.output.width - x
-                is_inside = (left >= 0) & (left + ((span - 1) * columns.stride + columns.reach) <= width)
+                is_inside = (left >= 0) & (left + ((span - 1) * columns.stride + columns.reach) <= source.width)
                 for is_plain in either(is_inside & (wanted >= span)):
-                    edge = None if is_plain else _Edge(width, wanted, zeros)
-                    self._write_span(call, span, starts, (first, stop), left, call.moved(results, x), edge)
+                    edge = None if is_plain else _Edge(source.width, wanted, zeros)
+                    for offset in call.each_vector():
+                        for note in loop(notes, notes + count * note_bytes, note_bytes):
+                            self._write_span(call, span, note, x, offset, edge)
 
-    def _write_span(
-        self,
-        call: Call,
-        span: int,
-        starts: Int,
-        tap_rows: tuple[Int, Int],
-        left: Int,
-        results: list[Int],
-        edge: _Edge | None,
-    ) -> None:
+    def _note_row(self, call: Call, row: Int, note: Int) -> None:
+        source, rows = call[self.sources[0]], self.sources[0].rows
+        assert rows is not None
+        image, top = row // call.output.height, row % call.output.height * rows.stride - rows.before
+        first = ceiling(at_least(-top, 0), rows.dilation)
+        stop = at_most(ceiling(at_least(source.height - top, 0), rows.dilation), rows.size)
+        for index, word in enumerate([first, stop, *(results := call.pixel_addresses(row))]):
+            store(note + index * WORD_BYTES, word)
+        for tap_row in loop(first, stop):
+            start = source.row(image * source.height + top + tap_row * rows.dilation)
+            store(note + (2 + len(results) + tap_row) * WORD_BYTES, start)
+
+    def _write_span(self, call: Call, span: int, note: Int, x: Int, offset: Int, edge: _Edge | None) -> None:
         columns, pitch = self.columns, self.sources[0].tensor.pixel_bytes
         readers: dict[int, list[tuple[int, int]]] = {}  # For each column, the results and the taps that read it.
         for result, tap in np.ndindex(span, columns.size):
             readers.setdefault(result * columns.stride + tap * columns.dilation, []).append((result, tap))
-        for offset in call.each_vector():
-            totals = [Variable(initial) for initial in [self._initial(call, offset)] * span]
-            for tap_row in loop(*tap_rows):
-                start = load_word(starts + tap_row * WORD_BYTES) + left * pitch + offset
-                for turn in self._turns():
-                    weights = self._weights(call, offset, tap_row, turn)
-                    for column in sorted(readers):
-                        has_pixel = True if edge is None else (left + column >= 0) & (left + column < edge.width)
-                        address = (
-                            start + column * pitch
-                            if edge is None
-                            else choose(has_pixel, start + column * pitch, edge.zeros)
-                        )
-                        pixel = self._arranged(load(address, call.lanes), turn)
-                        for result, tap in readers[column]:
-                            totals[result].value = self._add(totals[result].value, pixel, weights[tap], has_pixel)
-            for index, total in enumerate(totals):
-                with when(True if edge is None or not index else edge.wanted > index):
-                    x = left + index * columns.stride
-                    seen = columns.size if edge is None else at_most(x + columns.size, edge.width) - at_least(x, 0)
-                    value = self._result(total.value, seen, tap_rows[1] - tap_rows[0])
-                    call.store_result(value, call.moved(results, index), offset)
+        first, stop, *results = (load_word(note + at * WORD_BYTES) for at in range(3 + len(call.epilogue_reads)))
+        starts, left = note + (2 + len(results)) * WORD_BYTES, x * columns.stride - columns.before
+        totals = [Variable(initial) for initial in [self._initial(call, offset)] * span]
+        for tap_row in loop(first, stop):
+            start = load_word(starts + tap_row * WORD_BYTES) + (left * pitch + offset)
+            for turn in self._turns():
+                weights = self._weights(call, offset, tap_row, turn)
+                for column in sorted(readers):
+                    has_pixel = True if edge is None else (left + column >= 0) & (left + column < edge.width)
+                    address = choose(has_pixel, start + column * pitch, edge and edge.zeros)
+                    pixel = self._arranged(load(address, call.lanes), turn)
+                    for result, tap in readers[column]:
+                        totals[result].value = self._add(totals[result].value, pixel, weights[tap], has_pixel)
+        addresses = call.moved(results, x)
+        for index, total in enumerate(totals):
+            with when(True if edge is None or not index else edge.wanted > index):
+                column = left + index * columns.stride
+                seen = (
+                    columns.size if edge is None else at_most(column + columns.size, edge.width) - at_least(column, 0)
+                )
+                call.store_result(self._result(total.value, seen, stop - first), call.moved(addresses, index), offset)
 
     def _span(self, call: Call) -> int:
         width = likely(self.output.width)

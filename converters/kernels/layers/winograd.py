@@ -11,7 +11,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters.kernels.arithmetic import FLOATS
 from converters.kernels.language import (
     FLOAT_BYTES,
     LINE_BYTES,
@@ -34,7 +33,7 @@ from converters.kernels.language import (
 from converters.kernels.layers.layer import Call, Layer
 from converters.kernels.layers.product import row_pitch
 from converters.kernels.layers.rounding import NOTE_BYTES, rounding_for
-from converters.kernels.layers.tiles import Panels, Tile, upcoming_weights
+from converters.kernels.layers.tiles import DoubledPanels, Panels, Tile, upcoming_weights
 
 _KERNEL_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
 _PRODUCTS = 16
@@ -70,13 +69,14 @@ class _Writer:
 
     def __init__(self, layer: Winograd, call: Call) -> None:
         self._layer, self._call, self._depth = layer, call, layer.kernel.shape[2]
-        self._panels = panels = Panels.for_columns(layer.output.channels, call.target)
         matrices = np.tensordot(
             np.kron(_KERNEL_TRANSFORM, _KERNEL_TRANSFORM), layer.kernel.reshape(9, self._depth, -1), 1
         )
         # In int8 the transforms would lose too many digits, and leave little time to save.
         call.precision = call.precision.replace("int8", "int16")
         self._rounding = rounding_for(call, matrices, [self._depth])
+        doubled = None if self._rounding else DoubledPanels.if_better(len(layer.bias), [self._depth], call.target)
+        self._panels = panels = doubled or Panels.for_columns(len(layer.bias), call.target)
         if self._rounding:
             matrices = self._rounding.weights().view(np.float32)[..., 0]
         self._words = matrices.shape[1]
@@ -177,10 +177,8 @@ class _Writer:
         for matrix in loop(0, _PRODUCTS):
             weights = self._weights + (panel * _PRODUCTS + matrix) * (self._words * panels.row_bytes)
             for first, height, place in panels.each_tile(count):
-                tile = Tile(
-                    [[floats(panels.lanes, 0)] * panels.vectors] * height,
-                    self._rounding.arithmetic if self._rounding else FLOATS,
-                )
+                zeros = [[floats(panels.lanes, 0)] * panels.vectors] * height
+                tile = Tile(zeros, self._rounding.arithmetic) if self._rounding else panels.tile(zeros)
                 upcoming = (
                     None if self._has_few_weights else upcoming_weights(panels, weights, self._words, place, height)
                 )

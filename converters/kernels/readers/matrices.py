@@ -47,6 +47,18 @@ def _same_padding(node: Operation, slide: Slide, side: Size, result: Size) -> in
     return total // 2 if mode == "SAME_UPPER" else total - total // 2
 
 
+def _without_idle_rows(kernel: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, Geometry]:
+    """On a map of few rows, such as a line of text, some of the window's rows meet nothing but padding."""
+    rows, height, results = geometry.rows, geometry.sides[0], geometry.result_sides[0]
+    if not isinstance(height, int) or not isinstance(results, int) or not np.isfinite(kernel).all():
+        return kernel, geometry
+    tops = np.arange(rows.size) * rows.dilation - rows.before
+    used = np.flatnonzero((tops < height) & (tops + (results - 1) * rows.stride >= 0))
+    if not used.size or tops[used[0]] > 0:
+        return kernel, geometry
+    return kernel[used], replace(geometry, rows=replace(rows, size=len(used), before=-int(tops[used[0]])))
+
+
 def _constant(node: Operation, index: int) -> np.ndarray:
     tensor = operand(node, index).const_value
     if tensor is None or tensor.dtype != ir.DataType.FLOAT or not tensor.size:
@@ -71,6 +83,7 @@ def convolution(network: Network, node: Operation) -> View:
         raise Decline("its weights do not fit")
     # As [height, width, inputs, outputs].
     kernel = (kernel.reshape(*kernel.shape[:2], -1, 1) if geometry.is_turned else kernel).transpose(2, 3, 1, 0)
+    kernel, geometry = _without_idle_rows(kernel, geometry)
     if groups > 1 and kernel.shape[2] in _NARROW_GROUPS:
         if kernel.shape[2] == 1:  # Several outputs of one channel each read a copy of it.
             view = view.with_channels(view.channels.repeat(len(bias) // groups, axis=1))
