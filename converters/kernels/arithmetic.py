@@ -5,10 +5,16 @@ Integers travel in vectors that are typed as floats, so that one kernel serves a
 
 from __future__ import annotations
 
+import functools
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass
 
-from converters.kernels.language import Value, convert, emit, fma, intrinsic
+from converters.kernels.language import Value, at_least, convert, emit, fma, intrinsic
 from converters.runtime.instruction_sets import InstructionSet
+
+WHOLE = 1.5 * 2**23  # Adding this rounds a float to a whole number, and leaves that in its last bits.
+_LEAST_SCALE = 2.0**-126
 
 
 class Floats:
@@ -19,6 +25,9 @@ class Floats:
 
     def add(self, one: Value, other: Value) -> Value:
         return one + other
+
+    def as_floats(self, total: Value) -> Value:
+        return total
 
 
 @dataclass(frozen=True)
@@ -39,12 +48,31 @@ class Integers(Floats):
     def add(self, one: Value, other: Value) -> Value:
         return emit(one.type, f"bitcast {self._items(one) + self._items(other)} to {one.type}")
 
+    def as_floats(self, total: Value) -> Value:
+        return sums_as_floats(as_bits(total))
+
     def _items(self, words: Value) -> Value:
         kind = f"<{words.lanes * self.per_word} x i{32 // self.per_word}>"
         return emit(kind, f"bitcast {words} to {kind}")
 
 
 FLOATS = Floats()
+
+
+def safe_scale(scale: Value) -> Value:
+    """One that can be divided by. An infinity becomes NaN, so that no result of its row looks like a number."""
+    return at_least(fma(scale, 0, scale), _LEAST_SCALE)
+
+
+def packed(items: Sequence[Value]) -> Value:
+    """Words, from floats to which WHOLE was added."""
+    bits = 32 // len(items)
+    parts = ((as_bits(item) & (2**bits - 1)) << index * bits for index, item in enumerate(items))
+    return functools.reduce(operator.or_, parts)
+
+
+def sums_as_floats(sums: Value) -> Value:
+    return convert(sums, "sitofp", "float")
 
 
 def as_bits(x: Value) -> Value:

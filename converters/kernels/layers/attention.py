@@ -9,6 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from converters.graph.formulas import Size
+from converters.kernels.arithmetic import FLOATS, Floats
 from converters.kernels.functions import exp_of_negative
 from converters.kernels.language import (
     FLOAT_BYTES,
@@ -35,7 +36,7 @@ from converters.kernels.layers.reductions import combined, repeated
 from converters.kernels.layers.tiles import Panels, Tile
 from converters.kernels.layers.windows import larger
 
-_QUERIES = 48  # At a time, at most.
+QUERIES = 48  # At a time, at most.
 
 
 @dataclass(frozen=True)
@@ -73,7 +74,7 @@ class Mask:
 
 
 @dataclass(eq=False)
-class Attention(Layer):
+class FloatAttention(Layer):
     q: Heads
     k: Heads
     v: Heads
@@ -90,12 +91,10 @@ class Attention(Layer):
             yield mask.queries, queries, True, reason
             yield mask.keys, 1 if mask.keys == 1 else self.k.tokens, False, reason
 
-    def write(self, call: Call) -> None:
-        _Writer(self, call).write()
 
-
-class _Writer:
-    def __init__(self, layer: Attention, call: Call) -> None:
+class AttentionWriter:
+    def __init__(self, layer: FloatAttention, call: Call, spare_floats: int = 0) -> None:
+        """`spare_floats` is more scratch, for each key."""
         self._layer, self._call, self._lanes = layer, call, call.target.lanes
         vectors = call.target.widest_tile - 1 if likely(layer.k.tokens) > 48 else 2
         self._key_panels = Panels.for_columns(vectors * self._lanes, call.target)
@@ -103,11 +102,12 @@ class _Writer:
         self._keys = layer.k.count(call)
         self._padded = round_up(self._keys, self._key_panels.width)
         self._pitch = self._padded * FLOAT_BYTES + LINE_BYTES  # Of the scores.
-        self._factors = stack(_QUERIES * FLOAT_BYTES)
+        self._factors = stack(QUERIES * FLOAT_BYTES)
         self._lane_numbers = call.constant(np.arange(self._lanes))
         most_keys = layer.k.tokens + self._key_panels.width + LINE_BYTES
-        self._packed = call.scratch(most_keys * ((layer.q.size + _QUERIES) * FLOAT_BYTES))
+        self._packed = call.scratch(most_keys * ((layer.q.size + QUERIES + spare_floats) * FLOAT_BYTES))
         self._scores = self._packed + self._padded * (layer.q.size * FLOAT_BYTES)
+        self._spare = self._scores + QUERIES * self._pitch
         call.blocks = layer.output.channels // layer.v.size
         call.cycles = call.blocks * likely(layer.k.tokens) * (layer.q.size + layer.v.size + 30) / self._lanes / 2
 
@@ -116,13 +116,13 @@ class _Writer:
         for row, count in call.each_stretch([], within_images=True):
             image, first = row // call.output.height, row % call.output.height * call.output.width
             for head in loop(call.first_block, call.block_stop):
-                self._pack_keys(layer.k.start(call, image, head))
+                self._pack(layer.k.start(call, image, head), layer.v.start(call, image, head))
                 queries, results = (
                     layer.q.start(call, image, head),
                     call.output.row(row) + head * (layer.v.size * FLOAT_BYTES),
                 )
-                for done in loop(0, count, _QUERIES):
-                    some = at_most(count - done, _QUERIES)
+                for done in loop(0, count, QUERIES):
+                    some = at_most(count - done, QUERIES)
                     self._score(queries + (first + done) * layer.q.read.tensor.pixel_bytes, some)
                     for query in loop(0, some):
                         masks = [self._mask_row(mask, image, head, first + done + query) for mask in layer.masks]
@@ -130,22 +130,22 @@ class _Writer:
                         store(self._factors + query * FLOAT_BYTES, 1.0 / total)
                     self._mix(layer.v.start(call, image, head), some, results + done * layer.output.pixel_bytes)
 
-    def _pack_keys(self, start: Int) -> None:
-        """As panels of [size, keys]. The last key stands in for those that pad the last panel."""
-        k, panels, lanes = self._layer.k, self._key_panels, self._lanes
-        width = min(k.size, lanes)
-        for first in loop(0, self._padded, lanes):
-            keys = [
-                start + at_most(first + index, self._keys - 1) * k.read.tensor.pixel_bytes for index in range(lanes)
-            ]
-            target = (
-                self._packed + first // panels.width * (k.size * panels.row_bytes) + first % panels.width * FLOAT_BYTES
-            )
-            for piece in loop(0, k.size, width):
-                channel = at_most(piece, k.size - width)
-                vectors = [load(key + channel * FLOAT_BYTES, width) for key in keys]
-                for index, vector in enumerate(transposed(vectors, (lanes, width), width)):
-                    store(target + (channel + index) * panels.row_bytes, vector)
+    def _pack(self, keys: Int, values: Int) -> None:
+        """The last key stands in for those that pad the last panel."""
+        k = self._layer.k
+        for first in loop(0, self._padded, self._lanes):
+            places = (at_most(first + index, self._keys - 1) for index in range(self._lanes))
+            self._pack_keys(first, [keys + place * k.read.tensor.pixel_bytes for place in places], k.size)
+
+    def _pack_keys(self, first: Int, keys: list[Int], size: int) -> None:
+        """A vector's worth of them, into panels of [size, keys]."""
+        panels, width = self._key_panels, min(size, self._lanes)
+        target = self._packed + first // panels.width * (size * panels.row_bytes) + first % panels.width * FLOAT_BYTES
+        for piece in loop(0, size, width):
+            channel = at_most(piece, size - width)
+            vectors = [load(key + channel * FLOAT_BYTES, width) for key in keys]
+            for index, vector in enumerate(transposed(vectors, (self._lanes, width), width)):
+                store(target + (channel + index) * panels.row_bytes, vector)
 
     def _score(self, queries: Int, count: Int) -> None:
         q, panels = self._layer.q, self._key_panels
@@ -201,15 +201,21 @@ class _Writer:
         return fold_lanes(total, operator.add)
 
     def _mix(self, values: Int, count: Int, results: Int) -> None:
-        panels, pitch = self._value_panels, self._layer.v.read.tensor.pixel_bytes
+        pitch = self._layer.v.read.tensor.pixel_bytes
+        self._multiply_values(values, pitch, self._keys, count, results, FLOATS)
+
+    def _multiply_values(
+        self, values: Int, pitch: int, depth: Int, count: Int, results: Int, arithmetic: Floats
+    ) -> None:
+        panels = self._value_panels
         for panel in loop(0, panels.count):
             channel = panels.start(panel)
             for first, height, _ in panels.each_tile(count):
-                tile = Tile([[floats(panels.lanes, 0)] * panels.vectors] * height)
+                tile = Tile([[floats(panels.lanes, 0)] * panels.vectors] * height, arithmetic)
                 left = self._scores + first * self._pitch
-                tile.add_product(left, self._pitch, values + channel, pitch, self._keys, panels.offsets)
+                tile.add_product(left, self._pitch, values + channel, pitch, depth, panels.offsets)
                 for index, row in enumerate(tile.values):
                     factor = load_repeated(self._factors + (first + index) * FLOAT_BYTES, panels.lanes)
                     target = results + (first + index) * self._layer.output.pixel_bytes + channel
                     for offset, value in zip(panels.offsets, row):
-                        store(target + offset, value * factor)
+                        store(target + offset, arithmetic.as_floats(value) * factor)

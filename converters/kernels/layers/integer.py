@@ -25,14 +25,14 @@ from converters.kernels.language import (
 from converters.kernels.layers.layer import Call
 from converters.kernels.layers.paired import in_threes
 from converters.kernels.layers.product import MAX_DEPTH, Part, Product, row_pitch
-from converters.kernels.layers.rounding import NOTE_BYTES, PAIRED_LIMIT, SPARE_NOTE, Rounding
+from converters.kernels.layers.rounding import NOTE_BYTES, PAIRED_LIMIT, SPARE_NOTE, Review, Rounding
 from converters.kernels.layers.tiles import Panels, Tile
 
 _BOTH_HALVES = 0x10001
 
 
 def integer_product(call: Call, rounding: Rounding, bias: np.ndarray) -> Product:
-    (words,), bias = rounding.weights(), bias + rounding.bias_correction
+    (words,) = rounding.weights()
     passes = ceiling(len(words), MAX_DEPTH)
     words = np.pad(words, [(0, -len(words) % passes), (0, 0), (0, 0)])  # What lies after a row's words meets zeros.
     if rounding.is_paired:
@@ -41,6 +41,8 @@ def integer_product(call: Call, rounding: Rounding, bias: np.ndarray) -> Product
 
 
 class _IntegerProduct(Product):
+    _review: Review | None = None
+
     def __init__(
         self, call: Call, rounding: Rounding, words: np.ndarray, bias: np.ndarray, panels: Panels, passes: int
     ) -> None:
@@ -50,11 +52,8 @@ class _IntegerProduct(Product):
         self._rows, self._notes = (call.scratch(self.most_rows() * size) for size in (self._pitch, NOTE_BYTES))
 
     def write(self, parts: Sequence[Part], count: Int, addresses: Sequence[Int], is_copy: bool = False) -> None:
-        self._rounding.write(parts, count, self._rows, self._pitch, self._notes, NOTE_BYTES, self._after_rounding)
+        self._rounding.write(parts, count, self._rows, self._pitch, self._notes, self._review)
         super().write([(self._rows, self._pitch, self.depth)], count, addresses)
-
-    def _after_rounding(self, words: Int, note: Int) -> Value | bool:
-        return False
 
     def _start(self, first: Int, height: int, channel: Int) -> Tile:
         return Tile([[floats(self._panels.lanes, 0)] * self._panels.vectors] * height, self._rounding.arithmetic)
@@ -71,13 +70,14 @@ class _PairedProduct(_IntegerProduct):
         by_pass = words.reshape(passes, -1, *words.shape[1:])
         self._third = third = by_pass.shape[1] // 3
         super().__init__(call, rounding, in_threes(by_pass), bias, Panels.for_pairs(len(bias), call.target), passes)
+        self._review = self._note_pairs
         pairs = np.einsum("pkjh,pkjh->j", by_pass[:, :third], by_pass[:, third : 2 * third], dtype=np.int32)
         self._column_pairs, lanes = call.constant((-pairs).view(np.float32)), call.target.lanes
         self._in_last = call.constant(
             np.where(np.arange(lanes) < third % lanes, -1, 0).astype(np.int32).view(np.float32)
         )
 
-    def _after_rounding(self, words: Int, note: Int) -> Value:
+    def _note_pairs(self, words: Int, note: Int) -> Value:
         """Notes the sum of the row's own pairs. True if a value is too large to have a weight added to it."""
         lanes, apart = self._call.target.lanes, self._third * FLOAT_BYTES
         total, excess = Variable(floats(lanes, 0)), Variable(as_bits(floats(lanes, 0)))

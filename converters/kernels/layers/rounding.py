@@ -7,24 +7,21 @@ from __future__ import annotations
 
 import functools
 import itertools
-import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from converters.converted import EXACT_INTEGERS
-from converters.kernels.arithmetic import Integers, as_bits
+from converters.kernels.arithmetic import WHOLE, Integers, as_bits, packed, safe_scale, sums_as_floats
 from converters.kernels.language import (
     FLOAT_BYTES,
     Int,
     Value,
     Variable,
-    at_least,
     at_most,
     ceiling,
     choose,
-    convert,
     first_lane,
     floats,
     fma,
@@ -41,13 +38,13 @@ from converters.kernels.layers.product import Part
 from converters.kernels.layers.reductions import KINDS, over_channels, repeated
 from converters.kernels.layers.scaling import channel_magnitudes, divided, magnitudes
 
+Review = Callable[[Int, Int], Value]  # Of the addresses of a row's words and of its notes.
+
 NOTE_BYTES = 4 * FLOAT_BYTES
 _SCALE, _INVERSE, _SHIFT, SPARE_NOTE = range(0, NOTE_BYTES, FLOAT_BYTES)  # A row's notes.
-_WHOLE = 1.5 * 2**23  # Adding this rounds a float to a whole number, and leaves that in its last bits.
 PAIRED_LIMIT = 2**14  # Of inputs and weights that are added to each other.
-_PAIRED_DEPTH, _PAIRED_COLUMNS = 96, 96
-_LEAST_SCALE = 2.0**-126
-_ROWS_AT_A_TIME = 8  # Measured together, so that none waits for its square root, and then rounded while in the cache.
+_PAIRED_DEPTH, _PAIRED_COLUMNS = 64, 64
+_ROWS_AT_A_TIME = 8  # So that no row waits for its own last step, while all stay in the cache.
 _MAX_DEPTH = 2**15
 _MIN_WEIGHTS_FOR_ONE_PIXEL = 2**18  # A gate saves no time, and its errors reach every pixel.
 _ROW_CYCLES, _VECTOR_CYCLES, _RESULT_CYCLES = 14, 2.5, 1
@@ -94,7 +91,6 @@ class Rounding:
 
     NAME: str
     is_paired = False
-    bias_correction: np.ndarray | float = 0.0
 
     def __init__(self, call: Call, matrices: np.ndarray, counts: Sequence[int], per_word: int) -> None:
         self._call, self._counts, self._per_word = call, counts, per_word
@@ -108,7 +104,7 @@ class Rounding:
         self._weights = np.rint(divided(matrices, by_column[:, None])).astype(f"i{4 // self._per_word}")
         self._by_channel, self._by_column = call.constant(by_channel), call.constant(by_column)
         self._columns_bytes = matrices.shape[2] * FLOAT_BYTES
-        self._prepare(matrices, by_channel, by_column)
+        self._prepare(matrices, by_channel)
 
     @property
     def word_count(self) -> int:
@@ -130,27 +126,27 @@ class Rounding:
         return words
 
     def write(
-        self,
-        parts: Sequence[Part],
-        count: Int,
-        target: Int,
-        pitch: int,
-        notes: Int,
-        note_pitch: int,
-        is_too_large: Callable[[Int, Int], Value | bool] = lambda *_: False,
+        self, parts: Sequence[Part], count: Int, target: Int, pitch: int, notes: Int, is_too_large: Review | None = None
     ) -> None:
-        """Rounds `count` rows. A row whose words and notes `is_too_large` is rounded again, to half the size."""
+        """Rounds `count` rows. One that `is_too_large` is rounded again, to half the size."""
+
+        def each_row(first: Int) -> Iterator[tuple[list[Int], Int, Int]]:
+            for row in loop(first, at_most(first + _ROWS_AT_A_TIME, count)):
+                yield [start + row * step for start, step, _ in parts], notes + row * NOTE_BYTES, target + row * pitch
+
         for first in loop(0, count, _ROWS_AT_A_TIME):
-            stop = at_most(first + _ROWS_AT_A_TIME, count)
-            for row in loop(first, stop):
-                self._measure([start + row * step for start, step, _ in parts], notes + row * note_pitch)
-            for row in loop(first, stop):
-                starts = [start + row * step for start, step, _ in parts]
-                note, words = notes + row * note_pitch, target + row * pitch
+            for starts, note, _ in each_row(first):
+                self._measure(starts, note)
+            for starts, note, words in each_row(first):
+                self._round(starts, note, words)
+            if not is_too_large:
+                continue
+            for starts, note, words in each_row(first):
                 with repeat() as only_while:
-                    self._round(starts, note, words)
-                    only_while(is_too_large(words, note) & first_lane((scale := load(note + _SCALE, 1)) == scale))
+                    scale = load(note + _SCALE, 1)
+                    only_while(is_too_large(words, note) & first_lane(scale > 0.0))  # Not NaN.
                     self._note_scale(note, scale * 2)
+                    self._round(starts, note, words)
 
     def result(self, total: Value, note: Int, offset: Int, bias: Value, matrix: Int = 0) -> Value:
         """From a vector of sums, `offset` bytes into a row of that matrix's product."""
@@ -177,7 +173,6 @@ class Rounding:
         return functools.reduce(KINDS[kind][0], totals)
 
     def _round(self, starts: Sequence[Int], note: Int, target: Int) -> None:
-        bits = 32 // self._per_word
         for part, count in enumerate(self._counts):
             length, members = self._members(count)
             width = _width(length, self._call.target.lanes)
@@ -187,14 +182,12 @@ class Rounding:
                 rounded = []
                 for place in (offset + first * FLOAT_BYTES for first in members):
                     x, in_row = self._evened(starts, part, place, width), self._firsts[part] * FLOAT_BYTES + place
-                    rounded.append(as_bits(self._rounded(x, inverse, shift, in_row)) & (2**bits - 1))
-                word = functools.reduce(operator.or_, (item << index * bits for index, item in enumerate(rounded)))
-                store(target + offset, word)
+                    rounded.append(self._rounded(x, inverse, shift, in_row))
+                store(target + offset, packed(rounded))
             target += length * FLOAT_BYTES
 
     def _note_scale(self, note: Int, scale: Value) -> Value:
-        scale = at_least(fma(scale, 0, scale), _LEAST_SCALE)  # An infinity becomes NaN.
-        store(note + _SCALE, scale)
+        store(note + _SCALE, scale := safe_scale(scale))
         store(note + _INVERSE, inverse := 1 / scale)
         return inverse
 
@@ -208,7 +201,7 @@ class Rounding:
     def _column_scales(self, matrices: np.ndarray) -> np.ndarray:
         raise NotImplementedError
 
-    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray, by_column: np.ndarray) -> None:
+    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
         raise NotImplementedError
 
     def _measure(self, starts: Sequence[Int], note: Int) -> None:
@@ -216,7 +209,7 @@ class Rounding:
         raise NotImplementedError
 
     def _rounded(self, x: Value, inverse: Value, shift: Value, offset: Int) -> Value:
-        """Plus _WHOLE."""
+        """Plus WHOLE."""
         raise NotImplementedError
 
     def _restored(self, total: Value, scale: Value, bias: Value, note: Int, offset: Int) -> Value:
@@ -245,7 +238,7 @@ class _Int16(Rounding):
         norms = np.sqrt(np.einsum("mkj,mkj->mj", matrices, matrices, dtype=np.float64))
         return np.maximum(norms / self._COLUMN_NORM, np.abs(matrices).max(axis=1) / largest).astype(np.float32)
 
-    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray, by_column: np.ndarray) -> None:
+    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
         resting = self._resting(matrices) * by_channel
         self._is_centred = len(matrices) == 1 and 0 < (norm := np.linalg.norm(resting)) < np.inf
         if self._is_centred:
@@ -267,12 +260,12 @@ class _Int16(Rounding):
         self._note_scale(note, scale.value)
 
     def _rounded(self, x: Value, inverse: Value, shift: Value, offset: Int) -> Value:
-        return fma(fma(shift, load(self._direction + offset, x.lanes), x) if self._is_centred else x, inverse, _WHOLE)
+        return fma(fma(shift, load(self._direction + offset, x.lanes), x) if self._is_centred else x, inverse, WHOLE)
 
     def _restored(self, total: Value, scale: Value, bias: Value, note: Int, offset: Int) -> Value:
         if self._is_centred:
             bias = fma(load_repeated(note + _SHIFT, total.lanes), load(self._its_product + offset, total.lanes), bias)
-        return fma(_as_floats(total), scale, bias)
+        return fma(sums_as_floats(total), scale, bias)
 
 
 class _Int8(Rounding):
@@ -290,9 +283,7 @@ class _Int8(Rounding):
     def _column_scales(self, matrices: np.ndarray) -> np.ndarray:
         return np.abs(matrices).max(axis=1) / np.float32(127)
 
-    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray, by_column: np.ndarray) -> None:
-        errors = matrices[0] - self._weights[0] * by_column
-        self.bias_correction = (self._resting(matrices) * by_channel).astype(np.float32) @ errors
+    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
         self._column_sums = self._call.constant(-self._weights.sum(axis=1, dtype=np.int64))
 
     def _measure(self, starts: Sequence[Int], note: Int) -> None:
@@ -301,11 +292,11 @@ class _Int8(Rounding):
         store(note + _SHIFT, on_floats("ceil", -lowest * inverse))
 
     def _rounded(self, x: Value, inverse: Value, shift: Value, offset: Int) -> Value:
-        return fma(x, inverse, shift + _WHOLE)
+        return fma(x, inverse, shift + WHOLE)
 
     def _restored(self, total: Value, scale: Value, bias: Value, note: Int, offset: Int) -> Value:
         zero = load_repeated(note + _SHIFT, total.lanes)
-        return fma(fma(zero, load(self._column_sums + offset, total.lanes), _as_floats(total)), scale, bias)
+        return fma(fma(zero, load(self._column_sums + offset, total.lanes), sums_as_floats(total)), scale, bias)
 
 
 class _OnGrid(Rounding):
@@ -326,7 +317,7 @@ class _OnGrid(Rounding):
     def _column_scales(self, matrices: np.ndarray) -> np.ndarray:
         return self._grid.column_steps[None]
 
-    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray, by_column: np.ndarray) -> None:
+    def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
         self._excess = self._call.constant(
             (self._weights.sum(axis=1, dtype=np.int32) * self._grid.zero).view(np.float32)
         )
@@ -335,14 +326,10 @@ class _OnGrid(Rounding):
         self._note_scale(note, fma(self._over_row("sum", starts, lambda x, _: x), 0, self._grid.step))  # Or NaN.
 
     def _rounded(self, x: Value, inverse: Value, shift: Value, offset: Int) -> Value:
-        return fma(x, inverse, _WHOLE + self._grid.zero)
+        return fma(x, inverse, WHOLE + self._grid.zero)
 
     def _restored(self, total: Value, scale: Value, bias: Value, note: Int, offset: Int) -> Value:
-        return fma(_as_floats(total - as_bits(load(self._excess + offset, total.lanes))), scale, bias)
-
-
-def _as_floats(sums: Value) -> Value:
-    return convert(sums, "sitofp", "float")
+        return fma(sums_as_floats(total - as_bits(load(self._excess + offset, total.lanes))), scale, bias)
 
 
 def _width(length: int, lanes: int) -> int:

@@ -158,7 +158,7 @@ class _Writer:
                 target += read.count * FLOAT_BYTES
             if self._rounding:
                 parts, scales = [(self._cell, apart, self._depth)], self._scale_of(place + index, 0)
-                self._rounding.write(parts, _PRODUCTS, inputs, self._inputs_apart, scales, NOTE_BYTES)
+                self._rounding.write(parts, _PRODUCTS, inputs, self._inputs_apart, scales)
 
     def _scale_of(self, cell: Int, matrix: Int) -> Int:
         return self._scales + (cell * _PRODUCTS + matrix) * NOTE_BYTES

@@ -13,7 +13,8 @@ from converters.graph import formulas, sizes
 from converters.graph.builder import Builder, Var
 from converters.graph.formulas import Size
 from converters.graph.sizes import Operation
-from converters.kernels.layers.attention import Attention, Heads, Mask
+from converters.kernels.layers.attention import Heads, Mask
+from converters.kernels.layers.integer_attention import Attention
 from converters.kernels.layers.layer import Read, Tensor
 from converters.kernels.readers.registry import operand, reads
 from converters.kernels.views import Network, View, natural_sides

@@ -95,6 +95,34 @@ def test_any_window_at_any_size_on_any_threads(seed, precision, target):
                 assert np.abs(ours - theirs).max() <= BOUNDS[precision] * np.abs(theirs).max()
 
 
+def attention(size):
+    def network(g, q, k, v, mask):
+        q, k, v = (g.Reshape(x, [0, 0, 2, size]).transpose(0, 2, 1, 3) for x in (q, k, v))
+        weights = g.Softmax(q @ k.transpose(0, 1, 3, 2) * size**-0.5 + mask)
+        return g.Reshape((weights @ v).transpose(0, 2, 1, 3), [0, 0, 2 * size])
+
+    return graph_of(network, ["n", "q", 2 * size], *[["n", "k", 2 * size]] * 2, ["n", 1, 1, "k"])
+
+
+@each_target
+@pytest.mark.parametrize("size", [32, 42])
+def test_attention_at_any_length_with_huge_values_under_its_mask(size, target):
+    fused, plain = Fused(attention(size), target, precisions=Precisions("int16")), session_for(attention(size))
+    assert "int16" in fused.compiled.lowest.values()
+    for threads, (queries, keys, loudness) in enumerate([(1, 70, 1), (64, 64, 0), (50, 97, 1), (101, 700, 3)], 1):
+        q, k, v = (floats(2, count, 2 * size, seed=seed) for seed, count in enumerate((queries, keys, keys)))
+        mask = np.zeros((2, 1, 1, keys), "f")
+        mask[..., 5], v[:, 5], v[1] = -np.inf, 1e25, np.abs(v[1]).max()
+        arrays = [q * loudness, k, v, mask]
+        (want,) = plain.run(None, {f"x{index}": array for index, array in enumerate(arrays)})
+        for ours, theirs in zip(fused.run(arrays, threads, [want])[0], want):
+            assert np.abs(ours - theirs).max() < 3e-3 * np.abs(theirs).max()
+    q[0, 3, 0], v[1, 7, size] = np.nan, np.inf
+    spoilt = np.zeros(want.shape, bool)
+    spoilt[0, 3, :size] = spoilt[1, :, size:] = True
+    np.testing.assert_array_equal(np.isnan(fused.run([q, k, v, mask])[0]), spoilt)
+
+
 QUANTISERS = {
     "ties_to_even": lambda g, x: g.Clip(g.Round(x * 32), -128.0, 127.0) * 0.25 / 8,
     "ties_away": lambda g, x: g.Floor(g.Abs(y := g.Clip(x, -2.0, 2.0) * 63.5) + 0.5) * g.Sign(y) * 0.01,
