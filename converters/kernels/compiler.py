@@ -14,8 +14,10 @@ from converters.runtime.control import CONTROL_INPUT, DOMAIN, OP_TYPE
 from converters.runtime.instruction_sets import InstructionSet
 
 
-def compile_regions(graph: ir.Graph, target: InstructionSet, precisions: Precisions = FLOAT32) -> Kernels | None:
-    """None if the graph has nothing for our kernels."""
+def compile_regions(
+    graph: ir.Graph, target: InstructionSet, precisions: Precisions = FLOAT32, compiled: dict[str, bytes] | None = None
+) -> Kernels | None:
+    """None if the graph has nothing for our kernels. Calls that share `compiled` compile no function twice."""
     control = nodes.placeholder(np.int64, [None], CONTROL_INPUT)
     placed: dict[ir.Node, Region] = {}
     pending = [graph]
@@ -37,7 +39,7 @@ def compile_regions(graph: ir.Graph, target: InstructionSet, precisions: Precisi
         node.replace_input_with(1, nodes.constant(tables.constants))
     from converters.kernels import linking  # Its packages are installed only where we have kernels.
 
-    code = linking.link(linking.compile_object(written.text, target), library.ENTRY)
+    code = linking.shared_library(written.module, written.entry.name, target, {} if compiled is None else compiled)
     layers = [
         [[layer.label, type(layer).__name__, precision] for layer, precision in zip(region.layers, tables.precisions)]
         for region, tables in zip(placed.values(), written.tables)

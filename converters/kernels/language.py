@@ -8,9 +8,10 @@ while Python's `for` and `if` unroll and choose as the code is written.
 from __future__ import annotations
 
 import contextlib
+import hashlib
 import itertools
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 INTEGER, TRUTH = "i64", "i1"
@@ -76,18 +77,20 @@ Int = Any  # An int or a Value. No checker can follow Python's numbers through `
 
 
 class Module:
-    """Functions and constant data."""
+    """Functions and constant data. Each is named after its text, so what comes out the same is one."""
 
     def __init__(self) -> None:
-        self._definitions: dict[str, str] = {}  # The name of each text.
+        self.definitions: dict[str, str] = {}  # By name.
         self._declarations: dict[str, str] = {}
+        self._variables = itertools.count()
 
-    def __str__(self) -> str:
-        defined = (text.replace("@?", f"@{name}", 1) for text, name in self._definitions.items())
-        return "\n".join([*self._declarations.values(), *defined])
+    def text(self, names: Collection[str]) -> str:
+        """Those definitions, to be compiled apart from the others."""
+        declared = (text for name, text in self._declarations.items() if name not in names)
+        return "\n".join([*declared, *(self.definitions[name] for name in names)])
 
-    def function(self, write: Callable[..., Any], arguments: int, exported_as: str = "") -> Function:
-        """Calls `write` with integer arguments. Functions that come out the same are one."""
+    def function(self, write: Callable[..., Any], arguments: int) -> Function:
+        """Calls `write` with integer arguments."""
         _open.append(body := _Body(self))
         try:
             result = write(*(Value(INTEGER, f"%a{index}") for index in range(arguments)))
@@ -95,21 +98,26 @@ class Module:
         finally:
             _open.pop()
         signature = ", ".join(f"i64 %a{index}" for index in range(arguments))
-        head = f"define {'' if exported_as else 'internal '}i64 @?({signature}) nounwind noinline {{"
-        return Function(self._define("\n".join([head, *body.slots, *body.lines, "unreachable", "}"]), exported_as))
+        head = f"hidden i64 @?({signature}) nounwind noinline"
+        text = "\n".join([f"define {head} {{", *body.slots, *body.lines, "unreachable", "}"])
+        return Function(self._define(text, f"declare {head}"))
 
     def data(self, content: bytes, writable: bool = False) -> Value:
         """Its address."""
         escaped = "".join(f"\\{byte:02x}" for byte in content)
-        kind = f'{"global" if writable else "constant"} [{len(content)} x i8] c"{escaped}", align 8'
-        unique = f" ; {len(self._definitions)}" if writable else ""
-        return address_of(self._define(f"@? = internal {kind}{unique}"))
+        kind = f"hidden {'global' if writable else 'constant'} [{len(content)} x i8]"
+        unique = f" ; {next(self._variables)}" if writable else ""
+        return address_of(self._define(f'@? = {kind} c"{escaped}", align 8{unique}', f"@? = external {kind}"))
 
     def declare(self, name: str, text: str) -> None:
         self._declarations[name] = text
 
-    def _define(self, text: str, name: str = "") -> str:
-        return self._definitions.setdefault(text, name or f"g{len(self._definitions)}")
+    def _define(self, text: str, declaration: str) -> str:
+        name = f"g{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+        self.definitions[name], self._declarations[name] = (
+            item.replace("@?", f"@{name}", 1) for item in (text, declaration)
+        )
+        return name
 
 
 class Function:

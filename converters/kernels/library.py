@@ -41,7 +41,6 @@ from converters.runtime import CHECK_MARK
 from converters.runtime.control import CANCELLED, DOMAIN, OP_TYPE, SHRINK, THREADS
 from converters.runtime.instruction_sets import InstructionSet
 
-ENTRY = "RegisterCustomOps"
 _API_VERSION = 17
 # Places in OrtApi and in OrtCustomOp, which ONNX Runtime only ever appends to.
 _API = {
@@ -66,7 +65,8 @@ _MAX_SIDE, _MAX_PIXELS = 2**31, 2**36
 
 @dataclass
 class Written:
-    text: str
+    module: Module
+    entry: Function
     tables: list[Tables]  # For each region.
 
 
@@ -87,8 +87,7 @@ def write_library(regions: Sequence[Region], target: InstructionSet, forms: Sequ
         writers = (_RegionWriter(api_slot, region, table, fetch, run) for region, table in zip(regions, tables))
         return _register(_Api(api_slot), options, [whole.function(writer.write, 1) for writer in writers])
 
-    whole.function(write_entry, 2, exported_as=ENTRY)
-    return Written(str(whole), tables)
+    return Written(whole, whole.function(write_entry, 2), tables)
 
 
 class _Api:

@@ -6,15 +6,22 @@ The code imports nothing and has one entry, so linking is only laying its sectio
 from __future__ import annotations
 
 import io
+import os
 import struct
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import llvmlite.binding as llvm
 from elftools.elf.constants import SH_FLAGS
 from elftools.elf.elffile import ELFFile
 from elftools.elf.enums import ENUM_D_TAG, ENUM_P_TYPE_BASE, ENUM_RELOC_TYPE_x64
 
+from converters.kernels.language import Module
 from converters.runtime.instruction_sets import InstructionSet
+from converters.worker.isolation import isolated
 
+_ENTRY = "RegisterCustomOps"
+_MAX_PROCESSES = 4
 _PAGE = 4096
 _RELATIVE = {ENUM_RELOC_TYPE_x64[name] for name in ("R_X86_64_PC32", "R_X86_64_PLT32")}
 _READ, _WRITE, _EXECUTE = 4, 2, 1
@@ -23,7 +30,18 @@ _HASHES, _SYMBOLS, _NAMES = 512, 576, 640
 _HEADER, _SEGMENT, _SYMBOL = (struct.Struct(layout) for layout in ("<4s3B9xHHIQQQI6H", "<II6Q", "<IBBHQQ"))
 
 
-def compile_object(text: str, target: InstructionSet) -> bytes:
+def shared_library(module: Module, entry: str, target: InstructionSet, compiled: dict[str, bytes]) -> bytes:
+    """`compiled` has the object file of each definition from earlier calls for this target, and gains the new ones."""
+    new = sorted(module.definitions.keys() - compiled.keys(), key=lambda name: (len(module.definitions[name]), name))
+    count = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES, len(new))
+    shares = [new[index::count] for index in range(count)]
+    with ThreadPoolExecutor(_MAX_PROCESSES) as pool:  # Each forks, since llvmlite works under one lock.
+        objects = pool.map(lambda names: isolated(_compile, module.text(names), target), shares)
+        compiled |= {name: code for names, code in zip(shares, objects) for name in names}
+    return _link(list(dict.fromkeys(compiled.values())), entry)
+
+
+def _compile(text: str, target: InstructionSet) -> bytes:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
@@ -43,43 +61,51 @@ def compile_object(text: str, target: InstructionSet) -> bytes:
     return machine.emit_object(module)
 
 
-def link(code: bytes, entry: str) -> bytes:
-    elf, image = ELFFile(io.BytesIO(code)), bytearray(_PAGE)
-    sections = list(elf.iter_sections())
-    places: dict[int, int] = {}
+def _link(objects: Sequence[bytes], entry: str) -> bytes:
+    files, image = [ELFFile(io.BytesIO(code)) for code in objects], bytearray(_PAGE)
+    sections = {(elf, index): section for elf in files for index, section in enumerate(elf.iter_sections())}
+    places: dict[tuple[ELFFile, int], int] = {}
 
     def add_sections(writable: bool) -> None:
-        for index, section in enumerate(sections):
+        for key, section in sections.items():
             if section["sh_flags"] & SH_FLAGS.SHF_ALLOC and bool(section["sh_flags"] & SH_FLAGS.SHF_WRITE) == writable:
-                places[index] = len(image)
+                places[key] = len(image)
                 image.extend(section.data() + bytes(-section["sh_size"] % 64))
 
     add_sections(writable=False)
     image.extend(bytes(-len(image) % _PAGE))
     data_start = len(image)
     add_sections(writable=True)
-    symbols = list(elf.get_section_by_name(".symtab").iter_symbols())
-    if imports := [symbol.name for symbol in symbols if symbol.name and symbol["st_shndx"] == "SHN_UNDEF"]:
-        raise ValueError(f"The kernels call {imports}, which they must not.")
-    addresses = [places.get(symbol["st_shndx"], 0) + symbol["st_value"] for symbol in symbols]
-    for section in (section for section in sections if section["sh_type"] == "SHT_RELA"):
-        for offset, kind, symbol, addend in struct.iter_unpack("<QIIq", section.data()):
+    symbols = {elf: list(elf.get_section_by_name(".symtab").iter_symbols()) for elf in files}
+    addresses = {
+        symbol: places[elf, symbol["st_shndx"]] + symbol["st_value"]
+        for elf in files
+        for symbol in symbols[elf]
+        if (elf, symbol["st_shndx"]) in places
+    }
+    by_name = {symbol.name: address for symbol, address in addresses.items()}
+    for (elf, _), section in sections.items():
+        for offset, kind, index, addend in (
+            struct.iter_unpack("<QIIq", section.data()) if section["sh_type"] == "SHT_RELA" else ()
+        ):
+            symbol, here = symbols[elf][index], places[elf, section["sh_info"]] + offset
             if kind not in _RELATIVE:
                 raise ValueError(f"The kernels need a relocation of type {kind}.")
-            here = places[section["sh_info"]] + offset
-            struct.pack_into("<i", image, here, addresses[symbol] + addend - here)
-    return _with_loader_tables(image, data_start, entry, addresses[[symbol.name for symbol in symbols].index(entry)])
+            if (address := addresses.get(symbol, by_name.get(symbol.name))) is None:
+                raise ValueError(f"The kernels call {symbol.name}, which they must not.")
+            struct.pack_into("<i", image, here, address + addend - here)
+    return _with_loader_tables(image, data_start, by_name[entry])
 
 
-def _with_loader_tables(image: bytearray, data_start: int, entry: str, address: int) -> bytes:
+def _with_loader_tables(image: bytearray, data_start: int, address: int) -> bytes:
     struct.pack_into("<5I", image, _HASHES, 1, 2, 1, 0, 0)  # One bucket, which holds the one symbol.
     _SYMBOL.pack_into(image, _SYMBOLS + _SYMBOL.size, 1, 0x12, 0, 1, address, 0)  # A global function.
-    image[_NAMES + 1 : _NAMES + 1 + len(entry)] = entry.encode()
+    image[_NAMES + 1 : _NAMES + 1 + len(_ENTRY)] = _ENTRY.encode()
     tags = {
         "HASH": _HASHES,
         "SYMTAB": _SYMBOLS,
         "STRTAB": _NAMES,
-        "STRSZ": len(entry) + 2,
+        "STRSZ": len(_ENTRY) + 2,
         "SYMENT": _SYMBOL.size,
         "NULL": 0,
     }

@@ -58,6 +58,7 @@ def specialise(
 class _Specialisation:
     def __init__(self, portable: ConvertedModel, options: ConversionOptions, target: Target) -> None:
         self._portable, self._options, self._target = portable, options, target
+        self._compiled: dict[str, bytes] = {}
 
     def run(self, progress: Callable[[str], None]) -> ConvertedModel | str:
         specialised, precisions = self._build(), self._target.precisions
@@ -115,7 +116,7 @@ class _Specialisation:
         if target.half_io and not emulate:
             half.with_half_edges(graph)
         kernels = (
-            compile_regions(graph, INSTRUCTION_SETS[target.instruction_set], target.precisions)
+            compile_regions(graph, INSTRUCTION_SETS[target.instruction_set], target.precisions, self._compiled)
             if target.instruction_set
             else None
         )
