@@ -16,7 +16,7 @@ from benchmarks import reporting
 from benchmarks.pages import draw_page
 
 SIZES = [(960, 720), (640, 480), (1240, 900), (800, 1100), (1024, 400), (720, 960), (1400, 1000), (560, 760)]
-ROUNDS = 5
+ROUNDS = 3
 CLIENT = """
 import json, re, sys, time
 from rapidocr_paddle import RapidOCR
@@ -34,7 +34,8 @@ print(json.dumps({"seconds": seconds, "peak": peak, "texts": texts}))
 
 
 def main() -> None:
-    launchers = {"Paddle": [], "paddle-ort": ["-m", "predictor", "exec"], "no shrink": ["-m", "predictor", "exec"]}
+    ours = ["-m", "predictor", "exec"]
+    launchers = {"Paddle": [], "paddle-ort": ours, "int16": [*ours, "--precision", "int16"], "no shrink": ours}
     runs: dict[str, list[dict]] = {name: [] for name in launchers}
     with tempfile.TemporaryDirectory() as folder:
         pages = [Path(folder, f"{index}.png") for index in range(len(SIZES))]
@@ -46,14 +47,15 @@ def main() -> None:
                 runs[name].append(json.loads(subprocess.run(command, capture_output=True, check=True).stdout))
     seconds, peak = ({n: statistics.median(r[key] for r in runs[n][1:]) for n in runs} for key in ("seconds", "peak"))
     texts = runs["Paddle"][0]["texts"]
-    same = all(run["texts"] == texts for run in runs["paddle-ort"])
+
+    def outcome(name: str) -> str:
+        text = "the same" if all(run["texts"] == texts for run in runs[name]) else "DIFFERENT"
+        return f"{seconds['Paddle'] / seconds[name]:.2f}x ({seconds[name]:.2f} s), with {text} text"
+
     rows = [
-        ("Text", f"{'the same' if same else 'DIFFERENT'}, in {sum(map(len, texts))} lines on {len(SIZES)} pages"),
-        (
-            "Speed",
-            f"{seconds['Paddle'] / seconds['paddle-ort']:.2f}x "
-            f"({seconds['paddle-ort']:.2f} against {seconds['Paddle']:.2f} s)",
-        ),
+        ("Paddle", f"{seconds['Paddle']:.2f} s for {sum(map(len, texts))} lines on {len(SIZES)} pages"),
+        ("float32", outcome("paddle-ort")),
+        ("int16", outcome("int16")),
         (
             "Peak memory",
             f"{peak['paddle-ort'] / peak['Paddle']:.0%} ({peak['paddle-ort']:.0f} against {peak['Paddle']:.0f} MB)",

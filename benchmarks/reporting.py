@@ -14,6 +14,7 @@ from typing import Any
 from predictor.settings.cores import available_cores
 
 Row = dict[str, Any]
+_RATIOS = {"paddle": "vs Paddle", "peer": "vs best peer", "int16": "int16 vs best peer"}
 _COLOURS = {"paddle-ort": "#1f6feb", "OpenVINO": "#8b949e", "ORT": "#c9d1d9"}
 
 
@@ -56,16 +57,14 @@ def _latencies(rows: list[Row]) -> str:
         [
             row["case"],
             *(_cell(row, name) for name in engines),
-            *(_ratio(row["ratios"].get(k)) for k in ("paddle", "peer")),
+            *(_ratio(row["ratios"].get(k)) for k in _RATIOS),
         ]
         for row in rows
     ]
     for title, summarize in (("Geometric mean", statistics.geometric_mean), ("Worst", min)):
-        ratios = [[row["ratios"][key] for row in rows if key in row["ratios"]] for key in ("paddle", "peer")]
+        ratios = [[row["ratios"][key] for row in rows if key in row["ratios"]] for key in _RATIOS]
         lines.append([f"**{title}**", *[""] * len(engines), *(f"**{_ratio(r and summarize(r))}**" for r in ratios)])
-    return markdown(
-        ["Model and input", "paddle-ort", "Paddle's best", *engines[2:], "vs Paddle", "vs best peer"], lines
-    )
+    return markdown(["Model and input", "paddle-ort", "Paddle's best", *engines[2:], *_RATIOS.values()], lines)
 
 
 def _resources(rows: list[Row]) -> str:
@@ -75,7 +74,7 @@ def _resources(rows: list[Row]) -> str:
         rates = [max(engine["throughput"].items(), default=(1, 0)) for engine in row["engines"]]
         (workers, ours), rivals = (
             rates[0],
-            [r for (_, r), e in zip(rates[1:], row["engines"][1:]) if not e["difference"]],
+            [r for (_, r), e in zip(rates[2:], row["engines"][2:]) if not e["difference"]],
         )
         lines.append(
             [

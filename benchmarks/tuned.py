@@ -120,7 +120,7 @@ def measure(model: str, scratch: Path) -> list[str]:
     int16.set_cpu_precision("int16")
     tuned.set_tuning_plan(plan := predictor.tune(exact, seen, min_agreement=AGREEMENT, metric=metric))
     print(*plan.measurements, sep="\n", file=sys.stderr)
-    float_peers = [c for c in compare.contenders(folder, fresh[:1], scratch, True)[1:] if not race.is_paddle(c.name)]
+    float_peers = [c for c in compare.contenders(folder, fresh[:1], scratch, True)[2:] if not race.is_paddle(c.name)]
     plain = scratch / "plain.onnx"
     theirs = {"bf16": str(plain), "f32": str(openvino_int8(plain, seen[:64], metric == "ranking"))}
     engines: list[Any] = [predictor.create_predictor(config) for config in (exact, int16, tuned)]

@@ -87,7 +87,7 @@ def test_weights_that_are_inputs_can_still_be_fed(tmp_path):
 
 def test_without_the_graph_packages_a_file_runs_as_it_is(tmp_path, cache_folder, monkeypatch):
     path = saved(MODELS["labels"], tmp_path)
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
+    monkeypatch.setattr(importlib.util, "find_spec", lambda name: not name.startswith("onnx"))
     with jobs.reporting_progress(pytest.fail):
         assert "they need onnx" in rewrites_row(path)
         assert load(path).run([IMAGE])[0].shape == (2, 1, 9, 7)
