@@ -49,9 +49,7 @@ def plain_onnx(source: PaddleSource, path: Path) -> Path:
     return run_job(Job.SAVE_ONNX, options, convert(source, options), path)[-1]
 
 
-def contenders(
-    folder: Path, inputs: list[Feeds], scratch: Path, with_ort: bool, precision: str = "fp32"
-) -> list[Contender]:
+def contenders(folder: Path, inputs: list[Feeds], scratch: Path, with_ort: bool) -> list[Contender]:
     exact, fast = AnalysisConfig(folder), AnalysisConfig(folder)
     exact.set_cpu_precision("fp32")
     fast.set_cpu_precision("int16")

@@ -84,4 +84,19 @@ def ranking(want: Results, got: Results) -> float:
     return Share.of(neighbours(want) == neighbours(got))
 
 
+def risk(metric: Metric, want: Results, got: Results) -> float:
+    """The share of results that would disagree on new samples.
+
+    Counting a few flipped choices says little. But scores that are off by four times as much, one way or the other,
+    flip about four times as many.
+    """
+    seen = 1 - metric(want, got)
+    if metric not in (top1, text, ranking):
+        return seen
+    if any(a.shape != b.shape or a.dtype.kind != "f" for a, b in _pairs(want, got)):
+        return seen
+    shares = [1 - metric(want, [[a + (b - a) * factor] for a, b in _pairs(want, got)]) for factor in (-4, 4)]
+    return max(seen, sum(shares) / 8)
+
+
 METRICS: dict[str, Metric] = {metric.__name__: metric for metric in (close, top1, text, mask, boxes, ranking)}

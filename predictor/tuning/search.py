@@ -171,17 +171,18 @@ class _Search:
             return replace(plan, float_layers=floats, int8_layers=bytes_)
 
         @functools.cache
-        def judged(count: int) -> _Candidate:
+        def judged(count: int) -> tuple[_Candidate, float]:
             self._progress(f"judging {count} of {len(steps)} steps down in precision")
             got = [model.run(feeds, steps[:count]) for feeds in self._counted("running sample", self._samples)]
-            return self._judged(_Candidate(taking(count)), got)
+            return self._judged(_Candidate(taking(count)), got), metrics.risk(self._metric, self._want, got)
 
         def is_risky(count: int) -> bool:
-            return not judged(count).accurate or 1 - judged(count).agreement > (1 - self._minimum) * _RISKED
+            candidate, risk = judged(count)
+            return not candidate.accurate or risk > (1 - self._minimum) * _RISKED
 
         if not is_risky(len(steps)):
             return [self._evaluate(taking(len(steps)))]
-        whole = judged(len(steps))
+        whole, _ = judged(len(steps))
         whole.shortfall = whole.shortfall or "it is too near the limit to hold on new samples"
         safe = bisect.bisect_left(range(1, len(steps)), True, key=is_risky)
         has_gained = plan.precision in dict(steps[:safe]).values()

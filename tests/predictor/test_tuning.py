@@ -146,6 +146,13 @@ def test_a_plan_of_format_1_keeps_opening(dense, tmp_path):
             Plan.load(path)
 
 
+def test_close_calls_count_as_a_risk_before_any_has_flipped():
+    want = [[np.stack([np.zeros(100), np.linspace(0.02, 1, 100)], 1)]]
+    got = [[want[0][0] + [0.0125, 0]]]
+    assert metrics.top1(want, got) == 1
+    assert metrics.risk(metrics.top1, want, got) == pytest.approx(4 / 100 / 8)
+
+
 def test_metrics():
     def scores(*lines):
         return [[np.eye(3)[list(lines)]]]
