@@ -89,14 +89,14 @@ def clones() -> Iterator[Line]:
 
 
 def shrinking() -> Iterator[Line]:
-    model, image = load(models.folder_of("det")), {"x": np.ones((1, 3, 1920, 1920), "f")}
+    model, image = load(models.folder_of("det")), {"x": np.ones((1, 3, 3520, 2496), "f")}
     model.try_shrink_memory(0)
     before = resident_bytes()
     Handles(model).run(image)
     peak = resident_bytes()
     model.try_shrink_memory()
     share = (peak - resident_bytes()) / (peak - before)
-    yield "Shrink after det at 1920x1920", f"{share:.0%} of {(peak - before) / 2**20:.0f} MB of growth leaves RSS"
+    yield "Shrink after det at 3520x2496", f"{share:.0%} of {(peak - before) / 2**20:.0f} MB of growth leaves RSS"
     model.run({"x": np.ones((1, 3, 64, 64), "f")})
     yield "Shrink below the budget", f"{timeit.timeit(model.try_shrink_memory, number=1000) * 1e3:.1f} µs"
 
