@@ -26,6 +26,13 @@ def test_the_sweep_finds_no_fault(name):
     assert name.endswith(".free") or any(item.mutation for item in findings)
 
 
+@since(3, 3, "it refuses other inputs")
+def test_a_check_runs_before_an_operator_that_needs_only_its_sizes():
+    assert not [
+        str(item) for item in verdicts.sweep(SUBJECTS["slicing.write_fancy"]) if item.verdict in verdicts.FAULTS
+    ]
+
+
 def answering(_):
     return [np.zeros((2, 3), "float32")]
 

@@ -151,6 +151,22 @@ def test_an_outlier_spoils_only_what_its_windows_reach(value, target):
 
 
 @pytest.mark.parametrize("target", TARGETS[:1])
+@pytest.mark.parametrize("height", [1, 2])
+def test_windows_that_are_taller_than_the_map(height, target):
+    def network(g, x):
+        rng = np.random.default_rng(0)
+        windows = [
+            {"size": [3, 3]}, {"size": [3, 1]}, {"size": [5, 5], "groups": 24}, {"size": [5, 3], "strides": [2, 1]},
+            {"size": [3, 3], "dilations": [3, 1], "pads": [3, 1, 3, 1]},
+            {"size": [2, 1], "dilations": [4, 1], "pads": [2, 0, 2, 0]},
+        ]  # fmt: skip
+        return [conv(g, x, rng, 24, **window) for window in windows]
+
+    found = compared(lambda: graph_of(network, ["n", 24, height, "w"]), target, [[floats(3, 24, height, 11)]])
+    assert set(found.left) == {"Region"}
+
+
+@pytest.mark.parametrize("target", TARGETS[:1])
 def test_branches_that_meet_late_are_one_region(target):
     def network(g, *inputs):
         rng = np.random.default_rng(0)
