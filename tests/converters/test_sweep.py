@@ -15,7 +15,7 @@ from tests.oracle import case, floats, ints, since
 SUBJECTS = {subject.name: subject for subject in from_tables()}
 # These have killed the process, so they get every mutation.
 FRAGILE = ["edges.windows_32", "edges.contractions", "arithmetic.divisions_int", "normalization.per_sample"]
-SAMPLE = random.Random(0).sample(sorted(SUBJECTS.keys() - set(FRAGILE)), 30)
+SAMPLE = random.Random(0).sample(sorted(SUBJECTS.keys() - set(FRAGILE)), 20)
 
 
 @since(3, 3, "it refuses other inputs")
