@@ -19,8 +19,10 @@ from converters.graph.builder import Builder, Var
 from converters.graph.formulas import Size, Symbol
 from converters.graph.sizes import NotKnown, Operation, checked_by
 from converters.kernels.fusing import fuse
-from converters.kernels.layers.layer import Check, Layer, Tensor
+from converters.kernels.layers.dense import Dense
+from converters.kernels.layers.layer import MAX_WEIGHT_BYTES, Check, Layer, Tensor
 from converters.kernels.layers.pixels import Arrange, Transpose
+from converters.kernels.layers.winograd import Winograd
 from converters.kernels.ordering import ordered
 from converters.kernels.planning import MAX_TENSORS
 from converters.kernels.readers import READERS
@@ -200,13 +202,15 @@ def _grouped(layers: list[Layer]) -> list[list[Layer]]:
 
 def _in_pieces(layers: list[Layer]) -> Iterator[list[Layer]]:
     tensors: set[Tensor] = set()
-    start = 0
+    start = weight_bytes = 0
     for index, layer in enumerate(layers):
         own = {layer.output, *(read.tensor for read in layer.reads)}
-        if len(tensors) + len(own) > MAX_TENSORS:
+        own_bytes = layer.kernel.nbytes if isinstance(layer, Dense | Winograd) else 0
+        if len(tensors) + len(own) > MAX_TENSORS or (weight_bytes and weight_bytes + own_bytes > MAX_WEIGHT_BYTES):
             yield layers[start:index]
-            start, tensors = index, set()
+            start, weight_bytes, tensors = index, 0, set()
         tensors |= own
+        weight_bytes += own_bytes
     yield layers[start:]
 
 

@@ -32,6 +32,8 @@ from converters.kernels.language import (
 from converters.kernels.records import Record
 from converters.runtime.instruction_sets import InstructionSet
 
+# In a region. Its constants can be thrice that, and are one tensor, which ONNX Runtime limits to 2 GiB.
+MAX_WEIGHT_BYTES = 512 * 2**20
 _LIKELY_SIDE = 320
 _CONFLICTING_BYTES = 1024  # Pixels a multiple of this apart compete for a few sets of the cache.
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from converters.errors import Decline
 from converters.graph.formulas import Size
 from converters.graph.sizes import Operation
-from converters.kernels.layers.layer import Slide, Tensor
+from converters.kernels.layers.layer import MAX_WEIGHT_BYTES, Slide, Tensor
 from converters.kernels.layers.windows import AveragePool, Depthwise, MaxPool
 from converters.kernels.readers.dense import Geometry, convolved, multiplied
 from converters.kernels.readers.levels import grid_of
@@ -63,6 +63,8 @@ def _constant(node: Operation, index: int) -> np.ndarray:
     tensor = operand(node, index).const_value
     if tensor is None or tensor.dtype != ir.DataType.FLOAT or not tensor.size:
         raise Decline("its weights are not constant float32")
+    if tensor.nbytes > MAX_WEIGHT_BYTES:
+        raise Decline("its weights are too large for a region")
     return tensor.numpy()
 
 

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 
 from converters import runtime
+from converters.kernels import regions
+from converters.kernels.readers import matrices
 from tests.converters.kernels import random_networks as parts
 from tests.converters.kernels.harness import TARGETS, Fused, compared, graph_of, tiny_caches
 from tests.converters.kernels.random_networks import attention, conv, linear, noise, normed, shuffle, up
@@ -164,6 +166,19 @@ def test_windows_that_are_taller_than_the_map(height, target):
 
     found = compared(lambda: graph_of(network, ["n", 24, height, "w"]), target, [[floats(3, 24, height, 11)]])
     assert set(found.left) == {"Region"}
+
+
+@pytest.mark.parametrize("target", TARGETS[:1])
+def test_no_region_holds_too_many_weights(target, monkeypatch):
+    def network(g, x, rng):
+        for outputs in (24, 24, 24, 24, 24, 100):
+            x = g.Relu(linear(g, x, rng, outputs))
+        return x
+
+    for module in (regions, matrices):
+        monkeypatch.setattr(module, "MAX_WEIGHT_BYTES", 2 * 24 * 24 * 4)
+    found = fused(TOKENS, network, target)
+    assert ([len(region) for region in found.compiled.regions], "MatMul" in found.left) == ([2, 2, 1], True)
 
 
 @pytest.mark.parametrize("target", TARGETS[:1])
