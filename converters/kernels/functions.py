@@ -11,9 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
+from converters.kernels.arithmetic import WHOLE
 from converters.kernels.language import Value, at_least, at_most, choose, clamp, convert, fma, like, on_floats
 
-_ROUNDER = 1.5 * 2**23  # Adding it leaves a float's nearest whole number in the low bits.
 _LN2_HIGH = 0.693359375  # Few bits, so that its multiples are exact.
 _EXP_RANGE = (-104.0, 89.0)  # Beyond it, exp is 0 or infinite in float32.
 _ERF_SPLIT, _ERF_LIMIT = 0.9, 4.0
@@ -35,9 +35,9 @@ def _exp_excess(r: float) -> float:
 
 
 def _reduced(x: Value) -> tuple[Value, Value]:
-    """n, rounded as by _ROUNDER, and exp(x - n ln 2) - 1."""
-    rounded = fma(x, 1 / math.log(2), _ROUNDER)
-    n = rounded - _ROUNDER
+    """n, rounded as by WHOLE, and exp(x - n ln 2) - 1."""
+    rounded = fma(x, 1 / math.log(2), WHOLE)
+    n = rounded - WHOLE
     r = fma(n, _LN2_HIGH - math.log(2), fma(n, -_LN2_HIGH, x))
     return rounded, fma(r * r, _polynomial(r, _fitted(_exp_excess, -0.35, 0.35, 4)), r)
 
@@ -94,8 +94,8 @@ def _erfc(size: Value) -> Value:
     """For a size that is not negative. Its error is about 1e-7, and it is 0 where 1 - erfc rounds to 1."""
     limited = at_most(size, _ERF_LIMIT)
     exponent = _polynomial(limited, _fitted(_log2_erfc_over_x, 0, _ERF_LIMIT, 9)) * limited
-    rounded = exponent + _ROUNDER
-    fraction = _polynomial(exponent - (rounded - _ROUNDER), _fitted(math.exp2, -0.5, 0.5, 5))
+    rounded = exponent + WHOLE
+    fraction = _polynomial(exponent - (rounded - WHOLE), _fitted(math.exp2, -0.5, 0.5, 5))
     return fraction * _power_of_two(convert(rounded, "bitcast", "i32"))
 
 
