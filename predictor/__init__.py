@@ -2,6 +2,7 @@
 
 # First, because it turns ONNX Runtime's telemetry off before anything loads ONNX Runtime.
 from converters.errors import ConversionError, ModelError, ModelNotFoundError
+from converters.lod import LoDArray
 from converters.report import ConversionReport
 from predictor.cancellation import Cancellation
 from predictor.compat.functions import (
@@ -59,6 +60,7 @@ __all__ = [
     "FallbackWarning",
     "InputError",
     "InternalUtils",
+    "LoDArray",
     "ModelError",
     "ModelMetadata",
     "ModelNotFoundError",
