@@ -11,9 +11,25 @@ import numpy as np
 
 from converters.atomic_files import writing
 from converters.options import Feeds
+from converters.sources.files import PathLike, Source
 from predictor.errors import InputError
 from predictor.tensors import specs
+from predictor.tensors.recordings import recordings_in
 from predictor.tensors.specs import TensorSpec
+
+
+def read_samples(paths: Sequence[PathLike], source: Source, inputs: Sequence[TensorSpec]) -> list[Feeds]:
+    """One set of inputs for each of the `sample_files`."""
+    return [read_inputs([file], inputs) for file in sample_files(paths, source)]
+
+
+def sample_files(paths: Sequence[PathLike], source: Source) -> list[str]:
+    """Each path is a file, a folder of .npz or .npy files, or a recorded folder, which gives those of `source`."""
+    files: list[str] = []
+    for path in paths:
+        folder = Path(path).expanduser()
+        files += map(str, _files_in(folder, source)) if folder.is_dir() else [str(path)]
+    return files
 
 
 def read_inputs(arguments: Sequence[str], inputs: Sequence[TensorSpec]) -> Feeds:
@@ -52,6 +68,18 @@ def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.save(member, array.astype(str) if array.dtype == object else array, allow_pickle=False)
+
+
+def _files_in(folder: Path, source: Source) -> list[Path]:
+    if files := sorted(path for path in folder.iterdir() if path.match("[!.]*.[nN][pP][yzYZ]")):
+        return files
+    if not (recordings := recordings_in(folder)):
+        raise InputError(f"{folder} holds no .npz or .npy files. `paddle-ort exec --record` makes them.")
+    digest = source.digest()
+    if own := [item.folder for item in recordings if item.digest == digest]:
+        return _files_in(own[0], source)
+    listing = "".join(f"\n  {item.folder}" for item in recordings)
+    raise InputError(f"{folder} has no inputs of {source.name}. Record it, or give one of these folders:{listing}")
 
 
 def _read(path: Path) -> dict[str, np.ndarray]:
