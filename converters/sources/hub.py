@@ -7,25 +7,28 @@ from pathlib import Path, PurePosixPath
 
 from converters.errors import ModelError, ModelNotFoundError
 
-# pathlib collapses the two slashes.
-ADDRESS = re.compile(r"hf:[/\\]{1,2}(?P<repo>[^/\\@]+[/\\][^/\\@]+)(?:@(?P<revision>[^/\\]+))?[/\\]?(?P<path>.*)")
 _PADDLE_FILES = ("*.json", "*.pdmodel", "*.pdiparams", "__model__", "__params__")
 
 
 def download(address: str) -> Path:
     """Fetches only the files of the model that the address names; returns its local path."""
-    parts = ADDRESS.fullmatch(address)
-    if not parts or ".." in PurePosixPath(parts["path"]).parts:
-        raise ModelNotFoundError(f"{address} is not a hub address. Write hf://OWNER/NAME[@REVISION][/PATH].")
     try:
-        import huggingface_hub
+        from huggingface_hub import parse_hf_uri, snapshot_download
     except ImportError:
-        raise ModelError(f"{address} needs huggingface_hub. Install paddle-ort's `hub` extra.") from None
-    repo, inner = parts["repo"].replace("\\", "/"), PurePosixPath(parts["path"].replace("\\", "/"))
+        raise ModelError(f"{address} needs a recent huggingface_hub. Install paddle-ort's `hub` extra.") from None
+    misread = ModelNotFoundError(f"{address} is not a hub address. Write hf://OWNER/NAME[@REVISION][/PATH].")
+    try:
+        # pathlib collapses the two slashes, and on Windows turns them round.
+        uri = parse_hf_uri(re.sub("^hf:/+", "hf://", address.replace("\\", "/")))
+    except ValueError:
+        raise misread from None
+    inner = PurePosixPath(uri.path_in_repo)
+    if ".." in inner.parts:
+        raise misread
 
     def fetch(*patterns: str) -> Path:
         try:
-            return Path(huggingface_hub.snapshot_download(repo, revision=parts["revision"], allow_patterns=[*patterns]))
+            return Path(snapshot_download(uri.id, repo_type=uri.type, revision=uri.revision, allow_patterns=[*patterns]))
         except Exception as error:  # Its errors come from three libraries and share no base class.
             raise ModelNotFoundError(f"Cannot download {address}: {' '.join(str(error).split())}") from None
 

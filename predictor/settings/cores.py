@@ -30,7 +30,9 @@ def cgroup_quota(root: Path = Path("/sys/fs/cgroup"), membership: Path = Path("/
             _, controllers, group = line.split(":", 2)
             if not controllers or "cpu" in controllers.split(","):
                 relative = Path(group.lstrip("/"))
-                quotas += [_quota_in(root / controllers / folder) for folder in (relative, *relative.parents)]
+                # In v1 the mount need not list the controllers in the order that the membership does.
+                mounts = [path for path in root.iterdir() if "cpu" in path.name.split(",")] if controllers else [root]
+                quotas += [_quota_in(mount / folder) for mount in mounts for folder in (relative, *relative.parents)]
     return min(quotas)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import zipfile
 import zlib
 from collections.abc import Mapping, Sequence
@@ -10,12 +11,15 @@ from pathlib import Path
 import numpy as np
 
 from converters.atomic_files import writing
+from converters.lod import lod_of, with_lod
 from converters.options import Feeds
 from converters.sources.files import PathLike, Source
 from predictor.errors import InputError
 from predictor.tensors import specs
 from predictor.tensors.recordings import recordings_in
 from predictor.tensors.specs import TensorSpec
+
+_LOD_LEVEL = re.compile(r"(.+)\.lod(\d+)")  # In an .npz file, beside the array that it belongs to.
 
 
 def read_samples(paths: Sequence[PathLike], source: Source, inputs: Sequence[TensorSpec]) -> list[Feeds]:
@@ -39,7 +43,7 @@ def read_inputs(arguments: Sequence[str], inputs: Sequence[TensorSpec]) -> Feeds
     for argument in arguments:
         name, _, rest = argument.partition("=")
         name, path = (name, rest) if rest and not Path(argument).exists() else ("", argument)
-        arrays = _read(Path(path).expanduser())
+        arrays = _with_their_lod(_read(Path(path).expanduser()), path, inputs)
         if name and len(arrays) != 1:
             raise InputError(f"{path} holds {len(arrays)} arrays, so it cannot be the one input {name!r}.")
         for key, array in arrays.items():
@@ -63,11 +67,20 @@ def read_inputs(arguments: Sequence[str], inputs: Sequence[TensorSpec]) -> Feeds
 
 
 def save_arrays(path: Path, arrays: Mapping[str, np.ndarray]) -> None:
-    """Like np.savez, but atomic, and for any names."""
+    """Like np.savez, but atomic, and for any names and for LoD."""
     with writing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
-        for name, array in arrays.items():
+        for name, array in plain_arrays(arrays).items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.save(member, array.astype(str) if array.dtype == object else array, allow_pickle=False)
+                np.save(member, array, allow_pickle=False)
+
+
+def plain_arrays(arrays: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    """As a file holds them."""
+    plain = {}
+    for name, array in arrays.items():
+        plain[name] = np.asarray(array, str if array.dtype == object else None)
+        plain |= {f"{name}.lod{index}": np.array(level, np.int64) for index, level in enumerate(lod_of(array))}
+    return plain
 
 
 def _files_in(folder: Path, source: Source) -> list[Path]:
@@ -98,11 +111,34 @@ def _read(path: Path) -> dict[str, np.ndarray]:
         ) from None
 
 
+def _with_their_lod(arrays: Feeds, path: str, inputs: Sequence[TensorSpec]) -> Feeds:
+    joined, levels = {}, {}
+    for key, array in arrays.items():
+        if (level := _LOD_LEVEL.fullmatch(key)) and all(spec.name != key for spec in inputs):
+            levels[level[1], int(level[2])] = array
+        else:
+            joined[key] = array
+    for (name, index), offsets in sorted(levels.items()):
+        if name not in joined:
+            raise InputError(f"{path} has {name}.lod{index}, but no array {name!r} for that LoD.")
+        if index != len(lod := lod_of(joined[name])):
+            raise InputError(f"{path} has {name}.lod{index}, but no {name}.lod{len(lod)}.")
+        if offsets.ndim != 1 or offsets.dtype.kind not in "iu":
+            raise InputError(f"{name}.lod{index} in {path} must be a list of whole numbers, such as [0, 2, 5].")
+        joined[name] = with_lod(joined[name], [*lod, offsets.tolist()])
+    return joined
+
+
 def _cast(array: np.ndarray, spec: TensorSpec) -> np.ndarray:
     """NumPy's default float64 and int64 are how most files get saved. Integers for floats may be a raw image."""
-    if spec.dtype is not None and array.dtype != spec.dtype:
+    lod, array = lod_of(array), np.asarray(array)
+    if array.dtype.kind == "S" and spec.dtype == np.object_:
+        array = np.strings.decode(array, "utf-8")
+    elif array.dtype == "V2" and spec.dtype is not None and spec.dtype.name == "bfloat16":  # As NumPy saves it.
+        array = array.view(spec.dtype)
+    elif spec.dtype is not None and array.dtype != spec.dtype:
         both_floats = array.dtype.kind == spec.dtype.kind == "f"
         both_whole = array.dtype.kind in "biu" and spec.dtype.kind in "biu"
         if both_floats or (both_whole and np.array_equal(array.astype(spec.dtype), array)):
             array = array.astype(spec.dtype)
-    return spec.accept(array)
+    return with_lod(spec.accept(array), lod)

@@ -2,8 +2,6 @@
 
 import fnmatch
 import shutil
-import sys
-import types
 
 import pytest
 
@@ -15,11 +13,13 @@ from tests.models import load, onnx_model
 def hub(monkeypatch, tmp_path, dense):
     shutil.copytree(dense, tmp_path / "remote" / "org" / "paddle" / "main")
     shutil.copytree(dense, tmp_path / "remote" / "org" / "paddle" / "v2" / "det")
+    for revision in ("refs/pr/1", "fix/it"):
+        shutil.copytree(dense, tmp_path / "remote" / "org" / "branched" / revision / "det")
     (folder := tmp_path / "remote" / "org" / "onnx" / "main" / "onnx").mkdir(parents=True)
     for name in ("model.onnx", "model_int8.onnx"):
         (folder / name).write_bytes(onnx_model("(float[1] x) => (float[1] y) { y = Neg(x) }"))
 
-    def snapshot_download(repo, revision, allow_patterns):
+    def snapshot_download(repo, repo_type, revision, allow_patterns):
         remote = tmp_path / "remote" / repo / (revision or "main")
         remote.stat()
         for path in remote.rglob("*.*"):
@@ -29,7 +29,7 @@ def hub(monkeypatch, tmp_path, dense):
                 shutil.copy(path, tmp_path / "local" / name)
         return tmp_path / "local"
 
-    monkeypatch.setitem(sys.modules, "huggingface_hub", types.SimpleNamespace(snapshot_download=snapshot_download))
+    monkeypatch.setattr(pytest.importorskip("huggingface_hub"), "snapshot_download", snapshot_download)
     return lambda: sorted(path.name for path in (tmp_path / "local").rglob("*.*"))
 
 
@@ -38,6 +38,8 @@ def hub(monkeypatch, tmp_path, dense):
     [
         ("hf://org/paddle", ["inference.json", "inference.pdiparams"]),
         ("hf://org/paddle@v2/det", ["inference.json", "inference.pdiparams"]),
+        ("hf://org/branched@refs/pr/1/det/", ["inference.json", "inference.pdiparams"]),
+        ("hf://org/branched@fix%2Fit/det", ["inference.json", "inference.pdiparams"]),
         ("hf:/org/paddle/inference.json", ["inference.json", "inference.pdiparams"]),
         ("hf://org/onnx", ["model.onnx"]),
         ("hf://org/onnx/onnx/model_int8.onnx", ["model_int8.onnx"]),
