@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from converters.atomic_files import PARTIAL_PREFIX, writing
+from converters.cache_folders import cache_root, private_folder
 from converters.converted import ALIGNMENT, ConvertedModel, Kernels, aligned_buffer, is_read_rather_than_mapped
 from converters.report import ConversionReport
 
@@ -35,34 +36,12 @@ class Entry:
     last_used: float
 
 
-def cache_root() -> Path:
-    if chosen := os.environ.get("PADDLE_ORT_CACHE"):
-        return Path(chosen).expanduser().absolute()
-    import platformdirs
-
-    return platformdirs.user_cache_path("paddle-ort", appauthor=False)
-
-
 def size_limit() -> int:
     setting = os.environ.get("PADDLE_ORT_CACHE_MB") or DEFAULT_LIMIT_MB
     try:
         return int(float(setting) * 2**20)
     except (ValueError, OverflowError):
         raise ValueError(f"PADDLE_ORT_CACHE_MB must be a number of megabytes, not {setting!r}.") from None
-
-
-def private_folder(name: str) -> Path:
-    """Raises OSError unless the folder can be made ours alone: whoever can write there chooses our answers."""
-    folder = cache_root() / name
-    folder.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-    folder.mkdir(mode=0o700, exist_ok=True)
-    if hasattr(os, "getuid"):
-        status = folder.stat()
-        if status.st_uid != os.getuid():
-            raise PermissionError(f"{folder} belongs to another user")
-        if status.st_mode & 0o077:
-            folder.chmod(0o700)
-    return folder
 
 
 def load(key: str) -> ConvertedModel | None:

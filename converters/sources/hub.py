@@ -28,7 +28,9 @@ def download(address: str) -> Path:
 
     def fetch(*patterns: str) -> Path:
         try:
-            return Path(snapshot_download(uri.id, repo_type=uri.type, revision=uri.revision, allow_patterns=[*patterns]))
+            return Path(
+                snapshot_download(uri.id, repo_type=uri.type, revision=uri.revision, allow_patterns=[*patterns])
+            )
         except Exception as error:  # Its errors come from three libraries and share no base class.
             raise ModelNotFoundError(f"Cannot download {address}: {' '.join(str(error).split())}") from None
 
