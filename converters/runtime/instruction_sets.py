@@ -7,7 +7,7 @@ import functools
 import os
 import platform
 import sys
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 
@@ -21,11 +21,20 @@ class InstructionSet:
     flags: str  # As Linux names them.
     llvm_features: str = ""
     has_spare_adders: bool = False  # They do not share ports with the multipliers.
+    is_emulated: bool = False
 
     @property
     def has_vnni(self) -> bool:
         """Whether one instruction multiplies integers and adds them up."""
         return "vnni" in self.flags
+
+    @property
+    def runs_here(self) -> bool:
+        return processor_flags() >= set(self.flags.split())
+
+    def emulated(self) -> InstructionSet:
+        """The same kernels, with the same vectors and tiles, in the instructions that every one of these sets has."""
+        return replace(self, llvm_processor="x86-64-v3", llvm_features="", is_emulated=True)
 
 
 _AVX2 = "avx2 fma bmi1 bmi2 f16c movbe abm"
@@ -44,13 +53,17 @@ NO_KERNELS = "none"
 
 
 def best_instruction_set(highest: str = "") -> InstructionSet | None:
-    """`highest` defaults to the environment's PADDLE_ORT_KERNELS."""
+    return next(iter(usable_instruction_sets(highest)), None)
+
+
+def usable_instruction_sets(highest: str = "") -> list[InstructionSet]:
+    """Best first. `highest` defaults to the environment's PADDLE_ORT_KERNELS."""
     names = [*INSTRUCTION_SETS, NO_KERNELS]
     highest = (highest or os.environ.get("PADDLE_ORT_KERNELS") or names[0]).strip().lower()
     if highest not in names:
         raise ValueError(f"The kernels must be one of {names}, not {highest!r}. See PADDLE_ORT_KERNELS.")
     allowed = list(INSTRUCTION_SETS.values())[names.index(highest) :]
-    return next((item for item in allowed if processor_flags() >= set(item.flags.split())), None)
+    return [item for item in allowed if item.runs_here]
 
 
 @functools.cache
