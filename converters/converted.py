@@ -14,6 +14,7 @@ from converters.report import ConversionReport
 Buffer = bytes | bytearray | memoryview
 
 # ONNX metadata: {"format": 1, "inputs": [[name, dtype, shape], ...], "outputs": [...]}, in the graph's order.
+# "loose", if there, lists for each input the axes whose size is only declared, which Paddle does not enforce.
 # ONNX cannot say that two outputs share a name, or that a last axis of 2 holds a complex number.
 SIGNATURE_KEY = "paddle_ort.signature"
 SIGNATURE_FORMAT = 1
@@ -62,6 +63,8 @@ class ConvertedModel:
     copied_bytes: int = 0  # Of those, what each session rearranges into a copy of its own.
     kernels: Kernels | None = None
     source_digest: str = ""
+    cache_entry: str = ""  # The file that holds it, if any.
+    is_cache_hit: bool = False
     is_repeatable: bool = True  # A crash or a time limit may not recur, so it is not cached.
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:

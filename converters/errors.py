@@ -34,3 +34,7 @@ class ChildDiedError(RuntimeError):
 
 class KernelsRefusedError(RuntimeError):
     """The system did not load a model's kernels."""
+
+
+class CacheWarning(UserWarning):
+    """The cache has an entry that cannot be used, or lacks one that cannot be made."""

@@ -71,6 +71,7 @@ class ConversionOptions:
     rewrite: bool = True
     verify: bool = True
     samples: list[Feeds] = field(default_factory=list)
+    free_sizes: bool = False  # Whether to ignore the sizes that the model declares for its inputs.
     lowerings: Mapping[str, Callable[..., Any]] = field(default_factory=dict)  # By operator name.
     ort_libraries: list[Path] = field(default_factory=list)
     paddle_libraries: list[Path] = field(default_factory=list)
