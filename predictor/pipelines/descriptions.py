@@ -1,0 +1,100 @@
+"""PaddleX's YAML files: a model's inference.yml, and a pipeline file that names several models."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from converters.errors import ModelError
+from converters.sources.files import OnnxSource, PathLike, find_model
+
+MODEL_DESCRIPTION = "inference.yml"
+_SUFFIXES = (".yaml", ".yml")
+_MAX_BYTES = 8 * 2**20
+_MAX_SECTIONS = 100_000  # YAML's aliases let a small file hold any number.
+_NAMES_A_PIPELINE = re.compile(rb"""(?:^|[{,]\s*|\xef\xbb\xbf)["']?pipeline_name["']?\s*:""", re.MULTILINE)
+_NUMBER_OR_FRACTION = re.compile(r"[\d.eE+\- ]+(?:/[\d.eE+\- ]+)?")
+
+
+def pipeline_file(path: PathLike) -> Path | None:
+    """The pipeline file that `path` is, or that is the only one in the folder `path`."""
+    path = Path(path).expanduser()
+    if not path.is_dir():
+        return path if _may_be_pipeline(path) else None
+    if (path / MODEL_DESCRIPTION).exists():
+        return None
+    found = [file for file in path.iterdir() if _may_be_pipeline(file) and _NAMES_A_PIPELINE.search(_head(file))]
+    return found[0] if len(found) == 1 else None
+
+
+def read_pipeline(file: Path) -> dict[str, Any]:
+    pipeline = _read(file)
+    if not isinstance(pipeline.get("pipeline_name"), str):
+        raise ModelError(
+            f"{file} has no pipeline_name, so it is not a PaddleX pipeline file. "
+            "`paddlex --get_pipeline_config OCR` writes one to start from."
+        )
+    return pipeline
+
+
+def read_model(model: PathLike) -> tuple[Path, str]:
+    """The folder that holds the model's inference.yml, and PaddleX's name for the model."""
+    given = Path(model).expanduser()
+    source = find_model(given.parent if given.name == MODEL_DESCRIPTION else model)
+    program = source.model if isinstance(source, OnnxSource) else source.program
+    assert isinstance(program, Path)
+    file = program.with_name(MODEL_DESCRIPTION)
+    if not file.is_file():
+        raise ModelError(
+            f"{model} has no {MODEL_DESCRIPTION}, which says how to prepare an image for it. "
+            "Use a model that PaddleX exported, or give arrays as .npy or .npz files."
+        )
+    description = _read(file)
+    for section in sections(description, file):
+        scale = section.get("scale")  # PaddleX passes it to eval().
+        if isinstance(scale, str) and not _NUMBER_OR_FRACTION.fullmatch(scale):
+            raise ModelError(f"In {file}, scale must be a number or a fraction such as 1./255., not {scale[:80]!r}.")
+    header = description.get("Global")
+    name = header.get("model_name") if isinstance(header, dict) else None
+    if not isinstance(name, str):
+        raise ModelError(f"{file} has no Global.model_name, by which PaddleX picks the processing. Add the name.")
+    return file.parent, name
+
+
+def sections(description: dict[str, Any], file: Path) -> Iterator[dict[str, Any]]:
+    """Every mapping in it, at any depth."""
+    waiting: list[Any] = [description]
+    for _ in range(_MAX_SECTIONS):
+        if not waiting:
+            return
+        item = waiting.pop()
+        if isinstance(item, dict):
+            yield item
+        waiting += [part for part in (item.values() if isinstance(item, dict) else item) if type(part) in (dict, list)]
+    raise ModelError(f"{file} has more than {_MAX_SECTIONS} sections, or one that holds itself.")
+
+
+def _may_be_pipeline(path: Path) -> bool:
+    is_hidden = path.name.startswith(".")
+    return path.suffix.lower() in _SUFFIXES and path.name != MODEL_DESCRIPTION and not is_hidden and path.is_file()
+
+
+def _head(file: Path) -> bytes:
+    with file.open("rb") as stream:
+        return stream.read(_MAX_BYTES + 1)
+
+
+def _read(file: Path) -> dict[str, Any]:
+    import yaml
+
+    if len(data := _head(file)) > _MAX_BYTES:
+        raise ModelError(f"{file} is larger than {_MAX_BYTES // 2**20} MB, which no PaddleX description is.")
+    try:
+        description = yaml.safe_load(data)
+    except (yaml.YAMLError, RecursionError) as error:
+        raise ModelError(f"{file} is not plain YAML: {error}") from None
+    if not isinstance(description, dict):
+        raise ModelError(f"{file} is empty, or holds no YAML mapping.")
+    return description
