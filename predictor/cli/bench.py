@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import warnings
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -13,18 +15,32 @@ from converters.options import Feeds
 from converters.sources.files import PaddleSource
 from converters.worker.client import stop_shared_worker
 from predictor import AnalysisConfig, BusyWarning, create_predictor
-from predictor.cli.options import AsJson, Device, Model, PlanFile, Precision, Threads, config_for, parse_shapes
+from predictor.cli.options import (
+    AsJson,
+    Device,
+    Model,
+    PlanFile,
+    Precision,
+    Samples,
+    Threads,
+    config_for,
+    holds_images,
+    parse_shapes,
+    samples_from,
+)
 from predictor.cli.output import complain, print_json, print_table, progress, say
 from predictor.settings.cores import available_cores
 from predictor.tensors.array_files import read_inputs
 from predictor.tensors.made_up import made_up_inputs
 
 _PROFILE_ROWS = 30
+_MAX_SAMPLES = 16  # Every engine makes several whole passes over them.
 
 
 def bench(
     model: Model,
     inputs: Annotated[list[str] | None, typer.Argument(help="Input files, as for `run`; else random inputs.")] = None,
+    samples: Samples = None,
     shape: Annotated[list[str] | None, typer.Option(help="NAME=1,3,640,640 for a random input.")] = None,
     threads: Threads = 0,
     workers: Annotated[list[int] | None, typer.Option(min=1, help="Clones to time throughput with.")] = None,
@@ -39,14 +55,21 @@ def bench(
     """Measure latency, throughput, start-up and memory, beside Paddle."""
     config = config_for(model, device=device, threads=threads, plan=plan, precision=precision)
     config.disable_fallback()
+    inputs, samples = inputs or [], samples or []
+    if any(holds_images(item) or Path(item).expanduser().is_dir() for item in inputs):
+        inputs, samples = [], [*inputs, *samples]
     with progress() as show:
+        batches = samples_from(samples, config) if samples else []
+        batches = batches[:: math.ceil(len(batches) / _MAX_SAMPLES) or 1]
         with create_predictor(config) as predictor:  # Also fills the cache, so that start-up is a warm one.
             specs = predictor.inputs
-            feeds = read_inputs(inputs, specs) if inputs else made_up_inputs(specs, parse_shapes(shape or (), specs))
-            predictor.run(feeds)
+            batches += [read_inputs(inputs, specs)] if inputs else []
+            batches = batches or [made_up_inputs(specs, parse_shapes(shape or (), specs))]
+            for feeds in batches:
+                predictor.run(feeds)
         if profile:
-            return _print_profile(config, feeds, as_json)
-        found = measure(config, feeds, workers or sorted({1, available_cores()}), seconds, paddle, show)
+            return _print_profile(config, batches[0], as_json)
+        found = measure(config, batches, workers or sorted({1, available_cores()}), seconds, paddle, show)
     return print_json(found) if as_json else print_measurements(found)
 
 
@@ -64,7 +87,7 @@ def _print_profile(config: AnalysisConfig, feeds: Feeds, as_json: bool) -> None:
 
 def measure(
     config: AnalysisConfig,
-    feeds: Feeds,
+    batches: list[Feeds],
     workers: Sequence[int],
     seconds: float,
     with_paddle: bool,
@@ -78,14 +101,15 @@ def measure(
     if with_paddle and isinstance(source, PaddleSource):
         contenders += process.paddle_settings(source)
     with warnings.catch_warnings(record=True, action="always", category=BusyWarning) as caught:
-        results = race.race(contenders, [feeds], threads, seconds, workers, show)
+        results = race.race(contenders, batches, threads, seconds, workers, show)
     for warning in caught:
         complain("warning", str(warning.message))
     rival = race.best(results, race.is_paddle)
     return {
         "threads": threads,
         "machine_busy": any(warning.category is BusyWarning for warning in caught),
-        "inputs": {name: list(array.shape) for name, array in feeds.items()},
+        "inputs": {name: list(array.shape) for name, array in batches[0].items()},
+        "samples": len(batches),
         "engines": list(map(dataclasses.asdict, results)),
         "paddle_best": rival and rival.name,
         "speedup": rival.median_ms / results[0].median_ms if rival and not results[0].failure else None,
@@ -96,6 +120,8 @@ def print_measurements(found: dict[str, Any]) -> None:
     working = [engine for engine in found["engines"] if not engine["failure"]]
     workers = list(working[0]["throughput"]) if working else []
     say(f"Threads: {found['threads']}. Inputs: {', '.join(f'{k} {v}' for k, v in found['inputs'].items())}.")
+    if found["samples"] > 1:
+        say(f"Those are the first of {found['samples']} samples. A time is the mean of one pass over them.")
     print_table(
         ["engine", "p50 ms", "p90 ms", "p99 ms", *(f"runs/s x{n}" for n in workers), "start-up s", "peak MB"],
         (

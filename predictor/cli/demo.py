@@ -36,7 +36,7 @@ def demo(precision: Precision = None, as_json: AsJson = False) -> None:
             for feeds, answer in zip(batches, answers):
                 if problem := compare(answer, predictor.run(feeds)[0]).problem:
                     raise RunError(f"A clone's answer is {problem}.")
-        found = measure(config, batches[0], [], 1.0, True, show)
+        found = measure(config, batches[:1], [], 1.0, True, show)
     if as_json:
         return print_json({"conversion": report.to_dict(), "clones": _CLONES, **found})
     say(f"MobileNetV3-small, with random weights.\n{report}")

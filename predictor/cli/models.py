@@ -1,4 +1,4 @@
-"""check, convert and run."""
+"""check and convert."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 import typer
 
 from converters import conversion
@@ -19,18 +18,15 @@ from predictor.cli.options import (
     AsJson,
     Device,
     Model,
-    PlanFile,
     Precision,
     Samples,
-    Threads,
     Verbose,
     config_for,
     output_path,
 )
 from predictor.cli.output import print_json, print_table, progress, say
+from predictor.cli.run import run as run
 from predictor.engines.declared import declared_inputs
-from predictor.tensors import values
-from predictor.tensors.array_files import read_inputs, save_arrays
 from predictor.tensors.made_up import made_up_inputs
 
 
@@ -97,37 +93,6 @@ def convert(
         say(f"{report}\nWrote {' and '.join(map(str, paths))}")
 
 
-def run(
-    model: Model,
-    inputs: Annotated[list[str] | None, typer.Argument(help=".npy files in order, NAME=FILE.npy, or an .npz.")] = None,
-    output: Annotated[Path | None, typer.Option("--output", "-o", help="An .npz file for the outputs.")] = None,
-    threads: Threads = 0,
-    device: Device = "cpu",
-    plan: PlanFile = None,
-    precision: Precision = None,
-    fallback: Annotated[bool, typer.Option(help="Use native Paddle if the model does not convert.")] = True,
-    verbose: Verbose = False,
-    as_json: AsJson = False,
-) -> None:
-    """Run the model on arrays from files."""
-    config = config_for(model, verbose=verbose, device=device, threads=threads, plan=plan, precision=precision)
-    config.settings.fallback = fallback
-    if output and output.suffix != ".npz":
-        raise InputError(f"The outputs are written as an .npz file; name it {output.with_suffix('.npz')}.")
-    output = output and output_path(output, config.settings.source, inputs or ())
-    with progress():
-        predictor = create_predictor(config)
-        results = dict(zip(predictor.get_output_names(), predictor.run(read_inputs(inputs or (), predictor.inputs))))
-    if output:
-        save_arrays(output, results)
-    if as_json:
-        outputs = [{"name": name, **_as_json(value, with_data=not output)} for name, value in results.items()]
-        print_json({"backend": predictor.backend, "file": output, "outputs": outputs})
-    else:
-        say("\n".join(f"{name}: {values.summary(value)}" for name, value in results.items()))
-        say(f"Wrote {output}" if output else "Add -o FILE.npz or --json for the values.")
-
-
 def _placement(config: AnalysisConfig, inputs: Sequence[TensorSpec]) -> dict[str, list[dict[str, Any]]]:
     from predictor.engines.gpu.placement import placement
     from predictor.timing.profile import trace
@@ -138,12 +103,3 @@ def _placement(config: AnalysisConfig, inputs: Sequence[TensorSpec]) -> dict[str
 
 def _described(specs: Sequence[TensorSpec]) -> list[dict[str, Any]]:
     return [{"name": spec.name, "dtype": spec.dtype or spec.type, "shape": spec.shape} for spec in specs]
-
-
-def _as_json(value: Any, with_data: bool) -> dict[str, Any]:
-    if not isinstance(value, np.ndarray):
-        return {"data": [item.tolist() if isinstance(item, np.ndarray) else item for item in value]}
-    data = value
-    if with_data and value.dtype.kind == "f" and not np.isfinite(value).all():  # JSON has no such numbers.
-        data = np.where(np.isfinite(value), value.astype(object), value.astype(str))
-    return {"dtype": value.dtype, "shape": value.shape} | ({"data": data.tolist()} if with_data else {})

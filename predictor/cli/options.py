@@ -9,10 +9,13 @@ from typing import Annotated
 
 import typer
 
+from converters.options import Feeds
 from converters.sources.files import OnnxSource, Source
-from predictor import AnalysisConfig, InputError, TensorSpec
+from predictor import AnalysisConfig, InputError, TensorSpec, pipelines
 from predictor.engines.declared import declared_inputs
-from predictor.tensors.array_files import read_inputs
+from predictor.pipelines.descriptions import pipeline_file
+from predictor.pipelines.image_files import find_images, images_under, is_image
+from predictor.tensors.array_files import read_samples
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder, program file, path prefix or ONNX file.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
@@ -23,12 +26,16 @@ Precision = Annotated[str | None, typer.Option(help="On the CPU: fp32, or int16,
 PlanFile = Annotated[Path | None, typer.Option("--plan", help="A plan from `paddle-ort tune`.")]
 Samples = Annotated[
     list[str] | None,
-    typer.Option("--samples", metavar="FILE", help="Real inputs (.npz, or .npy for one input). May be repeated."),
+    typer.Option(
+        "--samples",
+        metavar="PATH",
+        help="Real inputs: an image, an .npz or .npy file, a folder of them, or a recording. May be repeated.",
+    ),
 ]
 
 
 def config_for(
-    model: str,
+    model: str | Sequence[str] | None,
     samples: Sequence[str] | None = None,
     verbose: bool = False,
     device: str = "cpu",
@@ -36,8 +43,12 @@ def config_for(
     plan: Path | None = None,
     precision: str | None = None,
 ) -> AnalysisConfig:
+    """`model` is a path, or the paths of a program and its weights. None leaves it to be set later."""
+    if isinstance(model, str) and pipeline_file(model):
+        raise InputError(f"{model} is a pipeline, which only `run` and `serve` take. Give one of its models.")
     config = AnalysisConfig()
-    config.set_model(model)
+    if model is not None:
+        config.set_model(*([model] if isinstance(model, str) else model))
     config.enable_verbose_conversion(verbose)
     if plan:
         config.set_tuning_plan(plan)
@@ -52,9 +63,32 @@ def config_for(
     if precision and config.use_gpu():
         raise InputError("--precision is for the CPU. Leave it out, or use --device cpu.")
     if samples:
-        inputs = declared_inputs(config.resolved_settings())
-        config.set_verification_samples([read_inputs([sample], inputs) for sample in samples])
+        config.set_verification_samples(samples_from(samples, config))
     return config
+
+
+def samples_from(paths: Sequence[str], config: AnalysisConfig) -> list[Feeds]:
+    """One set of inputs for each array file and each image that the paths hold."""
+    settings = config.resolved_settings()
+    assert settings.source
+    images = [path for path in paths if holds_images(path)]
+    if images:
+        pipelines.require_extra()
+    inputs = declared_inputs(settings)
+    samples = read_samples([path for path in paths if path not in images], settings.source, inputs)
+    if images:
+        from predictor.pipelines.samples import from_images
+
+        samples += from_images(settings.source.name, find_images(images), inputs)
+    return samples
+
+
+def holds_images(argument: str) -> bool:
+    """A folder that has array files too gives only those, as they are likely made from its images."""
+    folder = Path(argument).expanduser()
+    if not folder.is_dir():
+        return is_image(argument)
+    return not any(folder.glob("[!.]*.np[yz]")) and any(images_under(folder))
 
 
 def parse_shapes(texts: Sequence[str], inputs: Sequence[TensorSpec]) -> dict[str, list[int]]:

@@ -6,13 +6,19 @@ import contextlib
 import json
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from converters.worker.jobs import reporting_progress
 
+T = TypeVar("T")
+
 
 def print_json(data: Any) -> None:
-    print(json.dumps(data, indent=2, default=str))
+    print(json_text(data))
+
+
+def json_text(data: Any) -> str:
+    return json.dumps(data, indent=2, default=str)
 
 
 def say(text: str = "") -> None:
@@ -55,6 +61,22 @@ def progress() -> Iterator[Callable[[str], None]]:
 
         stack.enter_context(reporting_progress(show))
         yield show
+
+
+def counted(items: Sequence[T]) -> Iterator[T]:
+    """The items, with a progress bar on a terminal. What is printed meanwhile goes above it."""
+    from rich.console import Console
+    from rich.progress import MofNCompleteColumn, Progress
+
+    with Progress(
+        *Progress.get_default_columns(),
+        MofNCompleteColumn(),
+        console=Console(stderr=True, soft_wrap=True),
+        disable=not sys.stderr.isatty(),
+        transient=True,
+        redirect_stdout=sys.stdout.isatty(),  # Else results that were sent to a file would go to the terminal.
+    ) as bar:
+        yield from bar.track(items, description="")
 
 
 def _printable(text: str) -> str:

@@ -47,7 +47,7 @@ def open_pipeline(path: PathLike, configure: Configure = AnalysisConfig) -> Pipe
     return Pipeline(path, lambda model: on_predictor(configure(model)))
 
 
-def handler_factory(path: PathLike, configure: Configure = AnalysisConfig) -> Callable[[], Callable[[Any], Any]]:
+def handler_factory(path: PathLike) -> Callable[[], Callable[[Any], Any]]:
     """For the server, which calls the result once for each worker."""
     require_extra()
-    return functools.partial(open_pipeline, path, configure)
+    return functools.partial(open_pipeline, path)

@@ -1,32 +1,14 @@
 import json
-import sys
 
 import numpy as np
 import onnx
 import onnxruntime as ort
-import pytest
 
-from predictor.cli import main
-from tests.models import dense_answer, load
+from predictor import AnalysisConfig
+from tests.models import dense_answer, load, onnx_model
 from tests.oracle import floats
 
 X = floats(2, 4)
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys, tmp_path):
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("warnings.showwarning", None)
-
-    def call(*args, status=0):
-        monkeypatch.setattr(sys, "argv", ["paddle-ort", *map(str, args)])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        out, err = capsys.readouterr()
-        assert stop.value.code == status, err
-        return json.loads(out) if "--json" in args else out + err
-
-    return call
 
 
 def test_demo(cli):
@@ -98,6 +80,35 @@ def test_bench(cli, convnet):
     assert (ours["imports_paddle"], paddle["imports_paddle"], ours["difference"]) == (False, True, "")
     assert (list(ours["latency_ms"]), list(ours["throughput"])) == (["p50", "p90", "p99"], ["2"])
     assert "Cannot read the shape" in cli("bench", convnet, "--shape", "big", status=2)
+
+
+def test_run_takes_strings(cli, dense, tmp_path):
+    graph = "(string[n] a, float[2, 4] x, string[m] b) => (string[k] y) { y = Concat<axis = 0>(a, b) }"
+    (tmp_path / "m.onnx").write_bytes(onnx_model(graph))
+    np.save("x.npy", X)
+    np.save("b.npy", ["from a file"])
+    typed = ["--text", "1+1=2", "--text", "a=你好"]
+    for given, last in ((["--text", "b=b=c"], "b=c"), (["b.npy"], "from a file")):
+        (found,) = cli("run", "m.onnx", "x.npy", *typed, *given, "--json")["outputs"]
+        assert found["data"] == ["1+1=2", "你好", last]
+    assert "for string inputs" in cli("run", dense, "--text", "hello", status=2)
+
+
+def test_a_recording_gives_each_model_its_own_samples(cli, dense, convnet, tmp_path):
+    for name, model, shape in (("a", dense, (3, 4)), ("b", convnet, (1, 3, 9, 11)), ("changed", dense, (1, 4))):
+        (folder := tmp_path / "recorded" / name).mkdir(parents=True)
+        digest = "0" if name == "changed" else AnalysisConfig(model).settings.source.digest()
+        (folder / "recording.json").write_text(json.dumps({"digest": digest, "paths": [str(model)]}))
+        for seed in range(2):
+            np.savez(folder / f"{seed}.npz", x0=floats(*shape, seed=seed))
+    assert "your samples" in cli("check", dense, "--samples", "recorded")
+    found = cli("bench", convnet, "--samples", "recorded", "--no-paddle", "--seconds", 0.01, "--workers", 1, "--json")
+    assert (found["samples"], found["inputs"]) == (2, {"x0": [1, 3, 9, 11]})
+
+    a, b, changed = cli("tune", "recorded", "--seconds", 0.01, "--json", status=1)["plans"]
+    assert (a["file"], b["file"]) == ("plans/a.json", "plans/b.json")
+    assert "no longer the model" in changed["error"]
+    assert "shape=[3, 300]" in cli("run", dense, "recorded/a/0.npz", "--plan", a["file"])
 
 
 def test_cache(cli, dense, cache_folder):
