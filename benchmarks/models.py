@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from converters.cache.store import private_folder
+from converters.cache_folders import private_folder
 from converters.options import Feeds
 from predictor import AnalysisConfig, create_predictor
 from predictor.tensors.made_up import made_up_inputs

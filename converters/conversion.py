@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
-import importlib.util
-from collections.abc import Callable, Sequence
+import functools
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
-from converters.cache import store
-from converters.cache.keys import cache_key, pickled_lowerings
+from converters import installed
+from converters.cache.entries import Entries
+from converters.cache.keys import pickled_lowerings
+from converters.cache_folders import cache_root
 from converters.converted import ConvertedModel
-from converters.errors import ChildDiedError, ModelError
-from converters.options import ConversionOptions, Feeds, Target
+from converters.errors import ChildDiedError
+from converters.options import FLOAT32, INT16, ConversionOptions, Feeds, Target
 from converters.report import ConversionReport
+from converters.runtime.instruction_sets import usable_instruction_sets
 from converters.sources.files import OnnxSource, PaddleSource, Source
 from converters.worker.jobs import Job, run_job
 
-_SPECIALISING_PACKAGES = ("filelock", "platformdirs", "psutil")
-_GRAPH_PACKAGES, _KERNEL_PACKAGES = ("onnx", "onnx_ir"), ("llvmlite", "elftools")
+_SAMPLES_FOR_EACH_TARGET = 3  # Of those that warm a cache. Paddle is compared on all.
 
 
 def convert(source: PaddleSource, options: ConversionOptions, target: Target | None = None) -> ConvertedModel:
@@ -24,7 +27,7 @@ def convert(source: PaddleSource, options: ConversionOptions, target: Target | N
 
     Raises ModelError for damaged files. A sound model that does not convert gives a falsy report.
     """
-    entries = _Entries(source, options)
+    entries = Entries(source, options)
     if target and (specialised := entries.load(target)):
         return specialised
     portable = entries.load(None) or entries.build(None, lambda: _convert(source, options))
@@ -32,6 +35,14 @@ def convert(source: PaddleSource, options: ConversionOptions, target: Target | N
         return portable
     if portable.report.verification.status == "unverified":  # Its first run replaces it.
         return replace(_specialise(portable, replace(options, verify=False), target), source_digest=entries.digest)
+    if not target.half and (lacking := installed.lacking_to_specialise(options, target)):
+        if lower := _for_a_lower_instruction_set(entries, target):
+            return lower
+        entries.warn(
+            f"{source.name} runs on its portable graph, which is slower: the cache has no entry for {target}, "
+            f"and making one needs {lacking}. {_cure(source, target)}"
+        )
+        return portable
     return entries.build(target, lambda: _specialise(portable, options, target))
 
 
@@ -39,20 +50,34 @@ def specialise_onnx(source: OnnxSource, options: ConversionOptions, target: Targ
     """If the model must run as it is, the graph is empty, and the report's `rewrite_failure` may say why."""
     if not options.rewrite:
         return ConvertedModel(ConversionReport())
-    if lacking := _for_want_of(_SPECIALISING_PACKAGES):
-        return lacking
-    entries = _Entries(source, options)
+    entries = Entries(source, options, is_cached=False if installed.lacking_to_cache() else None)
     if specialised := entries.load(target):
         return specialised
-    in_worker = _GRAPH_PACKAGES + (_KERNEL_PACKAGES if target.instruction_set else ())
-    if not options.interpreter and (lacking := _for_want_of(in_worker)):
-        return lacking
+    if lacking := installed.lacking_to_specialise(options, target):
+        as_it_is = ConvertedModel(ConversionReport(rewrite_failure=f"they need {lacking}"))
+        return _for_a_lower_instruction_set(entries, target) or as_it_is
     return entries.build(target, lambda: _specialise(source, options, target))
 
 
-def _for_want_of(packages: Sequence[str]) -> ConvertedModel | None:
-    absent = [name for name in packages if not importlib.util.find_spec(name)]
-    return ConvertedModel(ConversionReport(rewrite_failure=f"they need {', '.join(absent)}")) if absent else None
+def fill_cache(
+    source: Source, options: ConversionOptions, targets: Sequence[Target], samples: Sequence[Feeds]
+) -> Iterator[tuple[Target | None, ConvertedModel]]:
+    """Makes and yields each entry that a load with `options` may ask for, whether or not it knows of `samples`."""
+    entries = Entries(source, options)
+
+    def entry(target: Target | None, make: Callable[[], ConvertedModel]) -> ConvertedModel:
+        return entries.keep(target, make()) if samples else entries.build(target, make)
+
+    portable: ConvertedModel | OnnxSource
+    if isinstance(source, PaddleSource):
+        portable = entry(None, lambda: _convert(source, replace(options, samples=[*options.samples, *samples])))
+        yield None, portable
+        targets = [target for target in targets if _is_for_specialising(portable.report, options, target)]
+    else:
+        portable, targets = source, targets if options.rewrite else []
+    with_few = replace(options, samples=[*options.samples, *samples[:_SAMPLES_FOR_EACH_TARGET]])
+    for target in targets:
+        yield target, entry(target, functools.partial(_specialise, portable, with_few, target))
 
 
 def settle(
@@ -64,7 +89,7 @@ def settle(
     is_cached: bool,
 ) -> ConvertedModel:
     """Converts again what `report` calls `unverified`, on real inputs. The verdict is for the graph returned."""
-    entries = _Entries(source, options, is_cached)
+    entries = Entries(source, options, is_cached)
     # Passing now would not undo the rewrites' failure on a probe.
     options = replace(options, samples=[feeds], rewrite=options.rewrite and not report.rewrite_failure)
     portable = _convert(source, options)
@@ -79,43 +104,6 @@ def settle(
     return entries.keep(target, specialised) if is_settled else specialised
 
 
-class _Entries:
-    """One model's entries in the cache: the portable graph under the target None, and a graph for each target."""
-
-    def __init__(self, source: Source, options: ConversionOptions, is_cached: bool | None = None) -> None:
-        self._source, self._options = source, options
-        if is_cached is None:
-            is_cached = options.use_cache and not source.in_memory
-        try:
-            self.digest = source.content_digest() if is_cached else ""
-        except OSError as error:
-            raise ModelError(f"Cannot read {error.filename}: {error.strerror}.") from None
-
-    def load(self, target: Target | None) -> ConvertedModel | None:
-        model = store.load(self._key(target)) if self.digest else None
-        return model and replace(model, source_digest=self.digest)
-
-    def build(self, target: Target | None, make: Callable[[], ConvertedModel]) -> ConvertedModel:
-        if not self.digest:
-            return make()
-        with store.building(self._key(target), self._options.time_limit):
-            return self.load(target) or self.keep(target, make())
-
-    def keep(self, target: Target | None, model: ConvertedModel) -> ConvertedModel:
-        model = replace(model, source_digest=self.digest)
-        if not self.digest or not model.is_repeatable:
-            return model
-        if self._source.content_digest() != self.digest:  # The files changed meanwhile.
-            return model
-        store.store(self._key(target), model, self._source.name, str(target or "portable"))
-        loaded = self.load(target)  # As loaded, its weights need no second copy.
-        # If there was no room, or another process came between, the entry is some other graph.
-        return loaded if loaded and loaded.report == model.report else model
-
-    def _key(self, target: Target | None) -> str:
-        return cache_key(self.digest, self._options, target)
-
-
 def _is_for_specialising(report: ConversionReport, options: ConversionOptions, target: Target) -> bool:
     if not report:
         return False
@@ -124,13 +112,40 @@ def _is_for_specialising(report: ConversionReport, options: ConversionOptions, t
     return options.rewrite and not report.rewrite_failure and report.verification.status != "unverified"
 
 
+def _for_a_lower_instruction_set(entries: Entries, target: Target) -> ConvertedModel | None:
+    lower = usable_instruction_sets(target.instruction_set)[1:] if target.instruction_set else []
+    models = (entries.load(replace(target, instruction_set=item.name)) for item in lower)
+    return next((model for model in models if model and model.kernels), None)
+
+
+def _cure(source: PaddleSource, target: Target | None = None) -> str:
+    if source.in_memory:
+        return "A model given as bytes is never cached: write it as ONNX with `paddle-ort convert`, and load that."
+    flags = ""
+    if target and target.device == "gpu":
+        flags = " --device gpu"
+    elif target and target.precisions != FLOAT32:
+        flags = " --precision int16" if target.precisions == INT16 else " --plan PLAN"
+    command = f"paddle-ort cache warm {shlex.quote(source.name)}{flags}"
+    return f"Run `{command}` in a full install, and put its cache at {cache_root()} or in PADDLE_ORT_CACHE."
+
+
 def _convert(source: PaddleSource, options: ConversionOptions) -> ConvertedModel:
+    if lacking := installed.lacking_to_convert(options):
+        return _failed(
+            f"the cache has no entry that can be used, and converting needs {lacking}. {_cure(source)} "
+            "Or name the Python of a full install in PADDLE_ORT_PYTHON."
+        )
     lowerings = pickled_lowerings(options) if options.lowerings else b""
     try:
         model = run_job(Job.CONVERT, options, source, replace(options, lowerings={}), lowerings)
     except ChildDiedError as error:
-        model = ConvertedModel(ConversionReport(failure=str(error)))
+        return _failed(str(error))
     return replace(model, is_repeatable=not model.report.failure)
+
+
+def _failed(cause: str) -> ConvertedModel:
+    return ConvertedModel(ConversionReport(failure=cause), is_repeatable=False)
 
 
 def _specialise(portable: ConvertedModel | OnnxSource, options: ConversionOptions, target: Target) -> ConvertedModel:

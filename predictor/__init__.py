@@ -1,7 +1,7 @@
 """Paddle's predictor API on ONNX Runtime."""
 
 # First, because it turns ONNX Runtime's telemetry off before anything loads ONNX Runtime.
-from converters.errors import ConversionError, ModelError, ModelNotFoundError
+from converters.errors import CacheWarning, ConversionError, ModelError, ModelNotFoundError
 from converters.lod import LoDArray
 from converters.report import ConversionReport
 from predictor.cancellation import Cancellation
@@ -51,6 +51,7 @@ def __getattr__(name: str) -> object:
 __all__ = [
     "AnalysisConfig",
     "BusyWarning",
+    "CacheWarning",
     "Cancellation",
     "Config",
     "ConversionError",

@@ -1,4 +1,4 @@
-"""Converted models on disk, by key. Every failure here only costs time."""
+"""Converted models on disk, by key."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from converters.atomic_files import PARTIAL_PREFIX, writing
-from converters.cache_folders import cache_root, private_folder
+from converters.cache_folders import cache_root, private_folder, require_trust, trusted_folder
 from converters.converted import ALIGNMENT, ConvertedModel, Kernels, aligned_buffer, is_read_rather_than_mapped
 from converters.report import ConversionReport
 
@@ -22,6 +22,7 @@ DEFAULT_LIMIT_MB = 4096
 _CHECKSUM_BYTES = 4
 _ABANDONED_SECONDS = 3600
 _PARTIAL = f"{PARTIAL_PREFIX}*/*.entry"
+_BAD_HEADER = (ValueError, KeyError, TypeError)
 
 # An entry is: a line of JSON padded to ALIGNMENT, the weights, the graph, any kernels, and a CRC-32 of all that.
 
@@ -45,18 +46,21 @@ def size_limit() -> int:
 
 
 def load(key: str) -> ConvertedModel | None:
-    """None if the entry is missing or damaged."""
+    """None if there is no such entry. Raises OSError, with the cause, for one that cannot be used."""
     try:
-        path = private_folder("models") / f"{key}.entry"
+        path = trusted_folder("models") / f"{key}.entry"
         with path.open("rb") as file:
-            if hasattr(os, "getuid") and os.fstat(file.fileno()).st_uid != os.getuid():
-                return None
+            require_trust(path, os.fstat(file.fileno()))
             header = json.loads(line := file.readline())
             data = _read(file) if is_read_rather_than_mapped(header["copied"]) else _mapped(file)
-        if zlib.crc32(data[:-_CHECKSUM_BYTES]).to_bytes(_CHECKSUM_BYTES) != data[-_CHECKSUM_BYTES:]:
-            return None
-    except (OSError, ValueError, KeyError, TypeError):
+    except (FileNotFoundError, NotADirectoryError):
         return None
+    except _BAD_HEADER:
+        raise OSError(f"{path} is damaged") from None
+    if zlib.crc32(data[:-_CHECKSUM_BYTES]).to_bytes(_CHECKSUM_BYTES) != data[-_CHECKSUM_BYTES:]:
+        raise OSError(f"{path} is damaged")
+    if header["key"] != key:
+        raise OSError(f"{path} is another entry under this name")
     with contextlib.suppress(OSError):
         os.utime(path)
     graph_start = len(line) + header["weights"]
@@ -65,11 +69,23 @@ def load(key: str) -> ConvertedModel | None:
     model.weights, model.graph = data[len(line) : graph_start], data[graph_start:graph_end]
     if header["kernels"]:
         model.kernels = Kernels(library=bytes(data[graph_end:-_CHECKSUM_BYTES]), **header["kernels"])
-    return model if header["key"] == key else None
+    model.cache_entry = str(path)
+    return model
 
 
-def store(key: str, model: ConvertedModel, source: str, target: str) -> None:
-    header = {"key": key, "source": source, "target": target, "report": model.report.to_dict()}
+def versions_of(request: str) -> Iterator[dict[str, str]]:
+    """What each entry for that request was made with, most recently used first. Raises OSError as `load` does."""
+    for path, _ in _files(trusted_folder("models"), f"{request}-*.entry"):
+        try:
+            with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+                yield dict(json.loads(file.readline())["versions"])
+        except _BAD_HEADER:
+            raise OSError(f"{path} is damaged") from None
+
+
+def store(key: str, model: ConvertedModel, source: str, target: str, versions: dict[str, str]) -> None:
+    """Raises OSError, with the cause, if it cannot."""
+    header = {"key": key, "source": source, "target": target, "versions": versions, "report": model.report.to_dict()}
     kernels = model.kernels and {"instruction_set": model.kernels.instruction_set, "regions": model.kernels.regions}
     sizes = {"weights": len(model.weights), "graph": len(model.graph), "copied": model.copied_bytes}
     line = json.dumps({**header, **sizes, "kernels": kernels}).encode()
@@ -77,18 +93,17 @@ def store(key: str, model: ConvertedModel, source: str, target: str) -> None:
     parts += [model.kernels.library] if model.kernels else []
     room = size_limit() - sum(map(len, parts)) - _CHECKSUM_BYTES
     if room < 0:
-        return
-    with contextlib.suppress(OSError):
-        folder = private_folder("models")
-        _evict(folder, room)
-        with writing(folder / f"{key}.entry") as path:
-            path.touch(0o600)
-            with path.open("wb") as file:
-                checksum = 0
-                for part in parts:
-                    file.write(part)
-                    checksum = zlib.crc32(part, checksum)
-                file.write(checksum.to_bytes(_CHECKSUM_BYTES))
+        raise OSError("it is larger than PADDLE_ORT_CACHE_MB allows")
+    folder = private_folder("models")
+    _evict(folder, room)
+    with writing(folder / f"{key}.entry") as path:
+        path.touch(0o600)
+        with path.open("wb") as file:
+            checksum = 0
+            for part in parts:
+                file.write(part)
+                checksum = zlib.crc32(part, checksum)
+            file.write(checksum.to_bytes(_CHECKSUM_BYTES))
 
 
 @contextlib.contextmanager
@@ -114,7 +129,9 @@ def entries() -> list[Entry]:
             report = ConversionReport.from_dict(header["report"])
             source, target = header["source"], header["target"]
             state = report.verification.status if report else "does not convert"
-        except (OSError, ValueError, KeyError, TypeError):
+        except OSError:
+            source, target, state = "", "", "unreadable"
+        except _BAD_HEADER:
             source, target, state = "", "", "damaged"
         found.append(Entry(path.stem, source, target, state, status.st_size, status.st_mtime))
     return found

@@ -9,13 +9,13 @@ import typer
 
 from converters.errors import ConversionError
 from predictor import __version__
-from predictor.cli import bench, cache, demo, execute, models, serve, tune
+from predictor.cli import bench, cache, demo, execute, models, run, serve, tune
 from predictor.cli.output import complain
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (demo.demo, models.check, models.convert, models.run, bench.bench, tune.tune, serve.serve, cache.cache):
+for _command in (demo.demo, models.check, models.convert, run.run, bench.bench, tune.tune, serve.serve, cache.cache):
     app.command()(_command)
-app.command("exec")(execute.execute)
+app.command("exec", context_settings=execute.CONTEXT)(execute.execute)
 
 
 def _print_version(wanted: bool) -> None:
@@ -35,8 +35,6 @@ def main() -> None:
     """Exits with 1 when a model does not convert or a run fails, and with 2 for bad input."""
     warnings.showwarning = lambda message, *_, **__: complain("warning", str(message))
     try:
-        if sys.argv[1:2] == ["exec"] and sys.argv[2:3] not in ([], ["--help"]):
-            execute.execute(sys.argv[2:])  # Unparsed: every later argument, even `--`, is the program's.
         app()
     except (ConversionError, RuntimeError, ValueError, OSError) as error:
         complain("error", str(error), as_json="--json" in sys.argv)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import operator
-import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -23,7 +22,8 @@ from predictor.config.paddle_hints import PaddleConfigMethods
 from predictor.config.summary import summarize
 from predictor.engines.choice import load_engine
 from predictor.enums import PrecisionType
-from predictor.settings import LOG_LEVELS, OPTIMIZATION_LEVELS, PRECISION_VARIABLE, Settings, cpu_precisions_named
+from predictor.settings import LOG_LEVELS, OPTIMIZATION_LEVELS, Settings, cpu_precisions_named
+from predictor.settings.environment import apply_environment
 
 if TYPE_CHECKING:
     from predictor.settings.plan import Plan
@@ -105,6 +105,12 @@ class AnalysisConfig(GpuConfigMethods, PaddleConfigMethods):
             return convert(settings.source, settings.conversion_options(), settings.target).report
         load_engine(settings)
         return ConversionReport(verification=Verification("skipped", "it is an ONNX model already"))
+
+    def warm_cache(self) -> None:
+        """What `paddle-ort cache warm` does, for a program that has conversion settings of its own."""
+        from predictor.engines.warming import warm
+
+        warm(self.resolved_settings())
 
     def disable_fallback(self) -> None:
         """Raise ConversionError rather than run on native Paddle."""
@@ -231,19 +237,7 @@ class AnalysisConfig(GpuConfigMethods, PaddleConfigMethods):
         """Use the provider, precision and threads that `tune` chose for this model. Later calls can change them."""
         from predictor.settings.plan import Plan
 
-        settings = self.settings
-        settings.plan = plan = plan if isinstance(plan, Plan) else Plan.load(plan)
-        settings.threads = plan.threads
-        settings.cpu_precisions = plan.cpu_precisions
-        settings.gpu.enabled, settings.tensorrt.enabled = (
-            plan.provider in ("cuda", "tensorrt"),
-            plan.provider == "tensorrt",
-        )
-        settings.gpu.half, settings.gpu.conv_search = (
-            plan.precision == "fp16" and plan.provider == "cuda",
-            plan.conv_search,
-        )
-        settings.tensorrt.precision = PrecisionType.Half if plan.precision == "fp16" else PrecisionType.Float32
+        self.settings.adopt(plan if isinstance(plan, Plan) else Plan.load(plan))
 
     def summary(self) -> str:
         """What really runs. Finding that out converts the model, unless the cache has it."""
@@ -253,12 +247,11 @@ class AnalysisConfig(GpuConfigMethods, PaddleConfigMethods):
     def resolved_settings(self) -> Settings:
         """A snapshot for a predictor."""
         settings = self.settings.copy()
-        if settings.cpu_precisions is None:
-            settings.cpu_precisions = cpu_precisions_named(os.environ.get(PRECISION_VARIABLE) or "fp32")
         if settings.source is None:
             if not self._paths["program"]:
                 raise ModelError("The config names no model. Give it a path, or call set_model or set_model_buffer.")
             settings.source = find_model(self._paths["program"], self._paths["params"] or None)
+        apply_environment(settings)
         return settings
 
     def __copy__(self) -> AnalysisConfig:

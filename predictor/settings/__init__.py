@@ -33,7 +33,7 @@ class GpuSettings:
     memory_limit: int | None = None
     stream: int | None = None
     conv_search: str = "auto"
-    graphs: bool = True
+    graphs: bool = False
     tf32: bool = False
     half: bool = False
     half_io: bool = False
@@ -115,6 +115,13 @@ class Settings:
             return None
         instruction_set = best_instruction_set(self.kernels)
         return Target("cpu", instruction_set.name, self.cpu_precisions or FLOAT32) if instruction_set else None
+
+    def adopt(self, plan: Plan) -> None:
+        self.plan, self.threads, self.cpu_precisions = plan, plan.threads, plan.cpu_precisions
+        self.gpu.enabled, self.gpu.conv_search = plan.provider in ("cuda", "tensorrt"), plan.conv_search
+        self.gpu.half = plan.precision == "fp16" and plan.provider == "cuda"
+        self.tensorrt.enabled = plan.provider == "tensorrt"
+        self.tensorrt.precision = PrecisionType.Half if plan.precision == "fp16" else PrecisionType.Float32
 
     def conversion_options(self) -> ConversionOptions:
         interpreter = self.conversion.interpreter or os.environ.get("PADDLE_ORT_PYTHON") or None

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import paddle
 import pytest
 
 from converters import conversion
@@ -14,7 +15,7 @@ from converters.options import ConversionOptions, Target
 from converters.report import ConversionReport
 from converters.sources.files import find_model
 from converters.worker import jobs
-from predictor import AnalysisConfig
+from predictor import AnalysisConfig, CacheWarning
 from tests.models import ROOT, dense_answer, environment, load, script
 from tests.oracle import floats
 
@@ -27,6 +28,13 @@ def converts(model, *calls):
     with jobs.reporting_progress(stages.append):
         np.testing.assert_allclose(load(model, *calls).run([X])[0], dense_answer(X), atol=1e-5)
     return bool(stages)
+
+
+def only_warning(model):
+    with pytest.warns(CacheWarning) as caught:
+        assert converts(model)
+    (warning,) = caught
+    return str(warning.message)
 
 
 def test_the_key_is_the_content_and_the_options(dense, cache_folder, tmp_path):
@@ -48,7 +56,7 @@ def test_the_key_has_the_versions_of_the_interpreter_that_converts(dense, cache_
     monkeypatch.syspath_prepend(ours)
     assert not converts(dense)
     (theirs / "paddlepaddle-9.0.dist-info").mkdir(parents=True)
-    assert converts(dense)
+    assert only_warning(dense).endswith(f"made with paddlepaddle {paddle.__version__}, and this is 9.0.")
 
 
 def test_changed_weights_are_not_mistaken_for_the_old(dense, cache_folder, tmp_path):
@@ -72,13 +80,13 @@ def test_a_damaged_entry_is_rebuilt(dense, cache_folder, damage):
         data = damage(entry.read_bytes())
         entry.unlink()
         entry.write_bytes(data)
-    assert converts(dense)
+    assert "is damaged" in only_warning(dense)
     assert not converts(dense)
 
 
 def test_an_unwritable_cache_only_costs_time(dense, cache_folder):
     cache_folder.write_text("not a folder")
-    assert converts(dense)
+    assert "cannot keep" in only_warning(dense)
     assert converts(dense)
 
 
@@ -86,11 +94,12 @@ def test_the_least_recently_used_go_first(cache_folder, monkeypatch):
     monkeypatch.setenv("PADDLE_ORT_CACHE_MB", "2.5")
     model = ConvertedModel(ConversionReport(), bytes(2**20))
     for age, key in enumerate("ab"):
-        store.store(key, model, key, "portable")
+        store.store(key, model, key, "portable", {})
         os.utime(cache_folder / "models" / f"{key}.entry", (age, age))
     assert store.load("a")
-    store.store("c", model, "c", "portable")
-    store.store("too large", ConvertedModel(ConversionReport(), bytes(3 * 2**20)), "", "portable")
+    store.store("c", model, "c", "portable", {})
+    with pytest.raises(OSError, match="PADDLE_ORT_CACHE_MB"):
+        store.store("too large", ConvertedModel(ConversionReport(), bytes(3 * 2**20)), "", "portable", {})
     assert {entry.key for entry in store.entries()} == {"a", "c"}
 
 

@@ -92,6 +92,20 @@ class _Finder:
         return None
 
 
+class OtherEnvironment:
+    """For an interpreter that `exec` reached but cannot serve: says so if it imports Paddle, and finds nothing."""
+
+    _has_spoken = False
+
+    def find_spec(self, name: str, path: Any = None, target: object = None) -> None:
+        if name == "paddle" and not self._has_spoken:
+            self._has_spoken = True
+            sys.stderr.write(
+                f"warning: paddle-ort is not active in {sys.executable}, since `exec` was run from "
+                f"{os.environ.get('PADDLE_ORT_EXEC')}. Install it in the program's environment and run it there.\n"
+            )
+
+
 class _Existing:
     """A loader that hands out a module which was loaded some other way."""
 

@@ -8,6 +8,8 @@ import sys
 # Another environment's interpreter may have no ONNX Runtime, and the conversion worker needs the real Paddle.
 if os.environ.get("PADDLE_ORT_EXEC") == sys.prefix:
     importlib.import_module("paddle_ort_hook").install()
+elif "PADDLE_ORT_EXEC" in os.environ:
+    sys.meta_path.insert(0, importlib.import_module("paddle_ort_hook").OtherEnvironment())
 
 sys.path[:] = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
 _hidden = importlib.machinery.PathFinder.find_spec("sitecustomize")
