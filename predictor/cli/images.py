@@ -28,12 +28,13 @@ def run_on_images(
     as_json: bool,
 ) -> None:
     """A bad image is reported, and the rest still run."""
-    pipelines.require_extra()
     if not arguments:
         raise InputError(f"Give the images, as in: paddle-ort run {model} photo.jpg more/")
     files = find_images(arguments, leave_out=drawing_folder)
     drawings = drawing_folder and _DrawingFolder(drawing_folder, files)
-    with progress():
+    with progress() as show:
+        show("loading PaddleX")
+        pipelines.require_extra(*["matplotlib"] if drawings else [])  # It finds the fonts.
         pipeline = pipelines.open_pipeline(model, configure)
     entries, status = [], 0
     for file in counted(files):

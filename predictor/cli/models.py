@@ -25,7 +25,6 @@ from predictor.cli.options import (
     output_path,
 )
 from predictor.cli.output import print_json, print_table, progress, say
-from predictor.cli.run import run as run
 from predictor.engines.declared import declared_inputs
 from predictor.tensors.made_up import made_up_inputs
 

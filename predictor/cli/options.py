@@ -15,6 +15,7 @@ from predictor import AnalysisConfig, InputError, TensorSpec, pipelines
 from predictor.engines.declared import declared_inputs
 from predictor.pipelines.descriptions import pipeline_file
 from predictor.pipelines.image_files import find_images, images_under, is_image
+from predictor.settings.environment import plan_for
 from predictor.tensors.array_files import read_samples
 
 Model = Annotated[str, typer.Argument(metavar="MODEL", help="A model folder, program file, path prefix or ONNX file.")]
@@ -23,7 +24,7 @@ Verbose = Annotated[bool, typer.Option("--verbose", help="Show what Paddle and p
 Threads = Annotated[int, typer.Option(min=0, help="Threads for each run; 0 is one for each core.")]
 Device = Annotated[str, typer.Option(help="cpu, gpu or gpu:N.")]
 Precision = Annotated[str | None, typer.Option(help="On the CPU: fp32, or int16, which is faster and within 1%.")]
-PlanFile = Annotated[Path | None, typer.Option("--plan", help="A plan from `paddle-ort tune`.")]
+PlanFile = Annotated[Path | None, typer.Option("--plan", help="A plan from `paddle-ort tune`, or a folder of them.")]
 Samples = Annotated[
     list[str] | None,
     typer.Option(
@@ -50,8 +51,9 @@ def config_for(
     if model is not None:
         config.set_model(*([model] if isinstance(model, str) else model))
     config.enable_verbose_conversion(verbose)
-    if plan:
-        config.set_tuning_plan(plan)
+    source = config.settings.source
+    if own_plan := plan_for(source, [plan]) if source and plan and plan.is_dir() else plan:
+        config.set_tuning_plan(own_plan)
     if precision:
         config.set_cpu_precision(precision)
     if threads:

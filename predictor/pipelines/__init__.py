@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import importlib.util
+import importlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -19,13 +19,17 @@ if TYPE_CHECKING:
 Configure = Callable[[str], AnalysisConfig]
 
 
-def is_installed() -> bool:
-    return all(map(importlib.util.find_spec, ("paddlex", "cv2")))
-
-
-def require_extra() -> None:
-    if not is_installed():
-        raise ModelError('Images need PaddleX\'s processing. Install it with: pip install "paddle-ort[paddlex]"')
+def require_extra(*more_modules: str) -> None:
+    """Imports PaddleX, which takes seconds, or says why it cannot."""
+    try:
+        for name in ("paddlex", "cv2", *more_modules):
+            importlib.import_module(name)
+    except ModuleNotFoundError as error:
+        raise ModelError(f'Images need {error.name}. Install it with: pip install "paddle-ort[paddlex]"') from None
+    except ImportError as error:
+        raise ModelError(f"PaddleX does not load: {error}. Its OpenCV needs the system's libGL and GLib.") from None
+    except OSError as error:
+        raise ModelError(f"PaddleX does not load: {error}. Set PADDLE_PDX_CACHE_HOME to a writable folder.") from None
 
 
 def is_single_model(path: PathLike) -> bool:

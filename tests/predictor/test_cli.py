@@ -5,6 +5,8 @@ import onnx
 import onnxruntime as ort
 
 from predictor import AnalysisConfig
+from predictor.cli.options import config_for
+from predictor.settings.plan import Plan
 from tests.models import dense_answer, load, onnx_model
 from tests.oracle import floats
 
@@ -109,6 +111,8 @@ def test_a_recording_gives_each_model_its_own_samples(cli, dense, convnet, tmp_p
     assert (a["file"], b["file"]) == ("plans/a.json", "plans/b.json")
     assert "no longer the model" in changed["error"]
     assert "shape=[3, 300]" in cli("run", dense, "recorded/a/0.npz", "--plan", a["file"])
+    chosen = [config_for(str(model), plan=tmp_path / "plans").settings.plan for model in (dense, convnet)]
+    assert chosen == [Plan.load(a["file"]), Plan.load(b["file"])]
 
 
 def test_cache(cli, dense, cache_folder):
