@@ -6,6 +6,7 @@ import onnx
 import pytest
 
 from converters.paddle_model.weights import write_weights
+from converters.sources.files import PaddleSource, find_model, from_buffers
 from predictor import AnalysisConfig, ModelError, ModelNotFoundError, create_predictor
 from tests.models import B, W, dense_answer, load, onnx_model
 from tests.oracle import export, floats, weight
@@ -105,9 +106,7 @@ def test_several_candidates_are_listed(dense, tmp_path):
         AnalysisConfig(tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("name", "cure"), [("a.txt", "needs a program"), ("m.tar", "Unpack"), ("m.pdparams", "jit.save")]
-)
+@pytest.mark.parametrize(("name", "cure"), [("a.txt", "needs a program"), ("m.pdparams", "jit.save")])
 def test_a_folder_without_a_model(tmp_path, name, cure):
     (tmp_path / name).touch()
     with pytest.raises(ModelNotFoundError, match=cure):
@@ -175,3 +174,38 @@ def test_an_onnx_model_cannot_read_outside_its_folder(tmp_path):
         (tmp_path / "model" / "m.onnx").write_bytes(model.SerializeToString())
         with pytest.raises(ModelError):
             load(tmp_path / "model")
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("model", "params"),
+        ("INFERENCE.PDMODEL", "INFERENCE.PDIPARAMS"),
+        ("Inference.pdmodel", "inference.PdiParams"),
+        ("__MODEL__", "__PARAMS__"),
+        ("model.forward.pdmodel", "model.pdiparams"),
+    ],
+)
+def test_names_as_they_were_downloaded(legacy_dense, tmp_path, names):
+    laid_out(legacy_dense, tmp_path, names)
+    for name in ("_optimized.pdmodel", "_optimized.pdiparams", "inference.yml"):
+        (tmp_path / name).write_text("not this one")
+    program, params = (tmp_path / name for name in names)
+    for args in [(tmp_path,), (program,), (params,), (tmp_path / "inference.yml",), (params, program)]:
+        assert find_model(*args) == PaddleSource(program, params)
+    assert_is_dense(tmp_path)
+
+
+def test_swapped_buffers(dense):
+    program, params = ((dense / name).read_bytes() for name in ("inference.json", "inference.pdiparams"))
+    assert from_buffers(params, program) == PaddleSource(program, params)
+
+
+def test_companions_without_their_model(dense, tmp_path):
+    (tmp_path / "inference.yml").touch()
+    with pytest.raises(ModelNotFoundError, match="holds settings"):
+        find_model(tmp_path / "inference.yml")
+    laid_out(dense, tmp_path, ["inference.json", "inference.pdiparams"])
+    (tmp_path / "other.pdiparams").touch()
+    with pytest.raises(ModelNotFoundError, match="no program beside it has its name"):
+        find_model(tmp_path / "other.pdiparams")
