@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 LoD = list[list[int]]
+LOD_SUFFIX = "@lod"  # A graph gives the offsets of its output NAME as a further output, NAME@lod.
 
 
 class LoDArray(np.ndarray):

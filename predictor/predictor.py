@@ -11,15 +11,16 @@ import numpy as np
 from converters.report import ConversionReport
 from predictor.cancellation import Cancellation
 from predictor.config.analysis_config import AnalysisConfig
-from predictor.engines.choice import load_engine
 from predictor.engines.engine import Engine
+from predictor.engines.variants import Variants
 from predictor.errors import InputError
 from predictor.settings import Settings
+from predictor.sharing import open_engine
 from predictor.tensors import specs, values
 from predictor.tensors.binding import DeviceArray, on_host
-from predictor.tensors.handles import InputTensor, OutputTensor, Tensor
+from predictor.tensors.handles import InputTensor, OutputTensor, Tensor, joined_with_lod
 from predictor.tensors.specs import ModelMetadata, TensorSpec
-from predictor.tensors.state import State
+from predictor.tensors.state import Run, State
 
 Inputs = Mapping[str, Any] | Sequence[Any]
 
@@ -32,8 +33,9 @@ class ONNXRuntimePredictor:
             raise TypeError(f"Expected an AnalysisConfig, not {type(config).__name__}. Use AnalysisConfig(path).")
         self.__setstate__(config.resolved_settings())
 
-    def _attach(self, engine: Engine, settings: Settings) -> None:
-        self._engine: Engine | None = engine
+    def _attach(self, variants: Variants, settings: Settings) -> None:
+        self._variants: Variants | None = variants
+        engine = variants.engine
         self.settings = settings
         self._required = [spec.name for spec in engine.inputs if spec.required]
         self._state = State([spec.name for spec in engine.inputs], self._required)
@@ -47,10 +49,7 @@ class ONNXRuntimePredictor:
 
     @property
     def engine(self) -> Engine:
-        engine = self._engine
-        self._state.check_open()
-        assert engine is not None
-        return engine
+        return self._open_variants().engine
 
     @property
     def report(self) -> ConversionReport | None:
@@ -98,7 +97,7 @@ class ONNXRuntimePredictor:
 
     def zero_copy_run(self, *, timeout: float | None = None, cancellation: Cancellation | None = None) -> None:
         """Runs on what the input handles hold, and leaves the results in the output handles."""
-        run, feeds = self._state.begin_run()
+        run, feeds = self._begin_run()
         outputs = None
         try:
             outputs = self._execute(feeds, None, timeout, cancellation)
@@ -153,7 +152,7 @@ class ONNXRuntimePredictor:
         work: Callable[..., list[Any]] = self.run
         cancellation, run, results = Cancellation(), None, None
         if inputs is None:  # Taken now: by the time the executor gets to it, another task may have fed.
-            run, inputs = self._state.begin_run()
+            run, inputs = self._begin_run()
         try:
             results = await asyncio.to_thread(work, inputs, outputs, timeout=timeout, cancellation=cancellation)
         except asyncio.CancelledError:
@@ -172,7 +171,7 @@ class ONNXRuntimePredictor:
     def clone(self) -> ONNXRuntimePredictor:
         """A predictor with tensors of its own, on the same session. It may outlive this one."""
         clone = object.__new__(type(self))
-        clone._attach(self.engine, self.settings)
+        clone._attach(self._open_variants(), self.settings)
         return clone
 
     def try_shrink_memory(self, budget_mb: float | None = None) -> int:
@@ -184,7 +183,7 @@ class ONNXRuntimePredictor:
 
     def end_profiling(self) -> str:
         """Writes the trace that `enable_profile` asked for, and returns its path."""
-        return self.engine.end_profiling()
+        return self._open_variants().end_profiling()
 
     def register_input_hook(self, hook: Callable[..., None]) -> None:
         raise NotImplementedError("Only Paddle has operator hooks. Use `paddle-ort check` or `bench --profile`.")
@@ -194,7 +193,7 @@ class ONNXRuntimePredictor:
     def close(self) -> None:
         """Drops the tensors, and the session with its last clone. Arrays already handed out stay valid."""
         self._state.close()
-        self._engine = None
+        self._variants = None
 
     def __enter__(self) -> Self:
         return self
@@ -214,11 +213,21 @@ class ONNXRuntimePredictor:
         return self.settings
 
     def __setstate__(self, settings: Settings) -> None:
-        self._attach(load_engine(settings), settings)
+        self._attach(Variants(open_engine(settings), settings), settings)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{s.name}: {s}" for s in group) for group in (self.inputs, self.outputs))
         return f"<ONNXRuntimePredictor on {self.backend}: ({inputs}) -> ({outputs})>"
+
+    def _open_variants(self) -> Variants:
+        variants = self._variants
+        self._state.check_open()
+        assert variants is not None
+        return variants
+
+    def _begin_run(self) -> tuple[Run, dict[str, Any]]:
+        run, fed = self._state.begin_run()
+        return run, fed if len(fed) == len(self._required) else joined_with_lod(fed)
 
     def _execute(
         self,
@@ -227,16 +236,16 @@ class ONNXRuntimePredictor:
         timeout: float | None,
         cancellation: Cancellation | None,
     ) -> list[Any]:
-        engine = self._engine or self.engine
+        variants = self._variants or self._open_variants()
         # A timer may fire just after its run, so a timed run shares its token with no later one.
         is_borrowed = cancellation is None and timeout is None
         cancellation = cancellation or (self._borrow() if is_borrowed else Cancellation())
         self._running.append(cancellation)
         try:
             if timeout is None:
-                return engine.run(feeds, wanted, cancellation)
+                return variants.run(feeds, wanted, cancellation)
             with cancellation.after(timeout):
-                return engine.run(feeds, wanted, cancellation)
+                return variants.run(feeds, wanted, cancellation)
         finally:
             self._running.remove(cancellation)
             if is_borrowed:

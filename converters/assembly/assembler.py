@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.assembly import paddle2onnx_bridge
+from converters.assembly.operand_record import record_operands
 from converters.assembly.paddle2onnx_bridge import LITERALS
 from converters.errors import Decline
 from converters.graph import nodes
@@ -68,6 +69,10 @@ class Assembler:
         ]
         outputs += [self._graph_output(self._computed[value], f"@inner.{value.id}", taken) for value in inner]
         return ir.Graph(inputs, outputs, nodes=self._g.nodes, name="paddle")
+
+    def operand_record(self, graph: ir.Graph) -> str:
+        """For the graph just built, before anything edits it."""
+        return record_operands(self._program, self._values, graph.inputs)
 
     def _graph_output(self, result: Var | Complex, name: str, taken: set[str | None]) -> ir.Value:
         while name in taken:  # ONNX allows no two values one name; the signature keeps Paddle's.

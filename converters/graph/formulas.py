@@ -10,6 +10,8 @@ import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any
 
+from converters.size_steps import FUNCTIONS
+
 _MAX_TERMS = 16  # A longer polynomial becomes one symbol, so that formulas stay small.
 _serial_numbers = itertools.count()
 
@@ -63,7 +65,7 @@ Size = int | Formula
 
 
 def unknown(name: Hashable, *decided_by: Size, least: float = 0) -> Formula:
-    return _symbol(name, decided_by, None, least)
+    return _symbol(name, decided_by, least, is_unknown=True)
 
 
 def terms_of(size: Size) -> Mapping[Product, int]:
@@ -169,7 +171,7 @@ def floor_quotient(size: Size, divisor: Size) -> Size:
     size, divisor = _cancelled(size, divisor)
     if not isinstance(divisor, int) or divisor <= 0:
         least = 0 if is_never_negative(size) and is_never_negative(divisor) else -math.inf
-        return _symbol("floor", (size, divisor), _floor, least)
+        return _symbol("floor", (size, divisor), least)
     whole = _sum((factors, n // divisor) for factors, n in terms_of(size).items() if not factors or not n % divisor)
     rest = size - whole * divisor
     if isinstance(rest, int):
@@ -179,14 +181,14 @@ def floor_quotient(size: Size, divisor: Size) -> Size:
     if inner and inner.name == "floor" and isinstance(first := inner.operands[1], int):
         # So that any chain of strided windows over one size comes to one form.
         return whole + floor_quotient(inner.operands[0] + offset * first, first * divisor)
-    return whole + _symbol("floor", (rest, divisor), _floor, 0 if is_never_negative(rest) else -math.inf)
+    return whole + _symbol("floor", (rest, divisor), 0 if is_never_negative(rest) else -math.inf)
 
 
 def is_negative(size: Size) -> Size:
     """1 or 0."""
     if is_never_negative(size) or is_never_negative(-size - 1):
         return int(not is_never_negative(size))
-    return _symbol("is_negative", (size,), lambda value: int(value < 0), 0)
+    return _symbol("is_negative", (size,), 0)
 
 
 def is_zero(size: Size) -> Size:
@@ -197,19 +199,19 @@ def is_zero(size: Size) -> Size:
         return int(size == 0)
     if is_never_negative(size - 1) or is_never_negative(-size - 1):
         return 0
-    return _symbol("is_zero", (size,), lambda value: int(value == 0), 0)
+    return _symbol("is_zero", (size,), 0)
 
 
 def maximum(one: Size, other: Size) -> Size:
     if is_never_negative(one - other) or is_never_negative(other - one):
         return one if is_never_negative(one - other) else other
-    return _symbol("maximum", (one, other), max, max(lower_bound(one), lower_bound(other)))
+    return _symbol("maximum", (one, other), max(lower_bound(one), lower_bound(other)))
 
 
 def minimum(one: Size, other: Size) -> Size:
     if is_never_negative(one - other) or is_never_negative(other - one):
         return other if is_never_negative(one - other) else one
-    return _symbol("minimum", (one, other), min, min(lower_bound(one), lower_bound(other)))
+    return _symbol("minimum", (one, other), min(lower_bound(one), lower_bound(other)))
 
 
 def broadcast(*sizes: Size) -> Size:
@@ -223,20 +225,13 @@ def broadcast(*sizes: Size) -> Size:
         return numbers[0]
     if len(members) < 2:
         return members.pop() if members else 1
-    return _symbol("broadcast", tuple(sorted(members, key=hash)), _broadcast, int(min(map(lower_bound, members)) > 0))
+    return _symbol("broadcast", tuple(sorted(members, key=hash)), int(min(map(lower_bound, members)) > 0))
 
 
-def _broadcast(*sizes: int) -> int:
-    return max(sizes) if all(sizes) else 0
-
-
-def _floor(size: int, divisor: int) -> int:
-    return size // divisor if divisor else 0
-
-
-def _symbol(name: Hashable, operands: tuple[Size, ...], function: Callable[..., int] | None, least: float) -> Formula:
+def _symbol(name: Hashable, operands: tuple[Size, ...], least: float, is_unknown: bool = False) -> Formula:
     symbol = _symbols.get((name, operands))
     if symbol is None:
+        function = None if is_unknown else FUNCTIONS[str(name)]
         symbol = _symbols[name, operands] = Symbol(name, operands, function, least)
     return Formula({(symbol,): 1})
 
@@ -253,7 +248,7 @@ def _sum(terms: Iterable[tuple[Product, int]]) -> Size:
     if kept.keys() <= {()}:
         return kept.get((), 0)
     total = Formula(kept)
-    return total if len(kept) <= _MAX_TERMS else _symbol("sum", (total,), int, lower_bound(total))
+    return total if len(kept) <= _MAX_TERMS else _symbol("sum", (total,), lower_bound(total))
 
 
 def _cancelled(size: Size, divisor: Size) -> tuple[Size, Size]:

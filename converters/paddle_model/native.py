@@ -11,6 +11,7 @@ import numpy as np
 import paddle
 from paddle import inference
 
+from converters.lod import lod_of, with_lod
 from converters.paddle_model.program import BFLOAT16
 
 ConfigCall = tuple[str, tuple[Any, ...], dict[str, Any]]
@@ -57,11 +58,16 @@ def run_native(predictor: Any, feeds: Mapping[str, np.ndarray]) -> list[np.ndarr
         handle = predictor.get_input_handle(name)
         if array.dtype.kind == "c" or array.dtype == BFLOAT16:  # copy_from_cpu lacks these.
             handle.share_external_data(paddle.to_tensor(array.view(np.uint16) if array.dtype == BFLOAT16 else array))
+        elif array.dtype.kind == "O":
+            handle.copy_from_cpu(array.tolist())
         else:
-            handle.copy_from_cpu(array)
+            handle.copy_from_cpu(np.asarray(array))
+        if lod := lod_of(array):
+            handle.set_lod(lod)
     predictor.run()
-    outputs = [predictor.get_output_handle(name).copy_to_cpu() for name in predictor.get_output_names()]
-    return [output.view(BFLOAT16) if output.dtype == np.uint16 else output for output in outputs]
+    handles = map(predictor.get_output_handle, predictor.get_output_names())
+    outputs = [(handle.copy_to_cpu(), handle.lod()) for handle in handles]
+    return [with_lod(array.view(BFLOAT16) if array.dtype == np.uint16 else array, lod) for array, lod in outputs]
 
 
 def run_fresh(program: Path, params: Path, feeds: Mapping[str, np.ndarray], threads: int = 1) -> list[np.ndarray]:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from converters import runtime
+from converters.lod import lod_of
 from converters.options import Feeds
 from converters.paddle_model import native
 from converters.paddle_model.opening import PaddleModel, open_model
@@ -34,6 +35,7 @@ class _Engine:
         self._reusable = not any(name in program for name in _STALE_ON_REUSE)
         self._predictor = self._create()
         self._spent = False
+        self._with_lod: set[str] = set()
 
     def _create(self) -> Any:
         try:
@@ -42,8 +44,10 @@ class _Engine:
             raise RuntimeError(runtime.summary(error)) from None
 
     def run(self, feeds: Feeds) -> list[Any]:
-        if self._spent:
+        with_lod = {name for name, feed in feeds.items() if lod_of(feed)}
+        if self._spent or self._with_lod - with_lod:  # Results would keep the LoD of the run before.
             self._predictor = self._create()
+        self._with_lod = with_lod
         self._spent = True  # Stays so after a failure, which can leave Paddle's state half written.
         try:
             outputs = native.run_native(self._predictor, feeds)

@@ -18,6 +18,7 @@ from paddle.base import core
 
 from converters.errors import ModelError, ModelNotFoundError
 from converters.paddle_model.legacy import translation
+from converters.paddle_model.outputs import with_distinct_names
 from converters.paddle_model.program import Json, Program, TensorType, Type, parse_program
 from converters.paddle_model.weights import read_weights, tensor_type
 from converters.runtime.memory_files import memory_files
@@ -69,7 +70,7 @@ def open_model(source: PaddleSource) -> Iterator[PaddleModel]:
     if source.name.lower().endswith(".json") or data[:1] == b"{" or b'"base_code"' in data[:512]:
         saved, program = _parse_json(data, source.name)
         expected = {name: kind for name, kind in program.parameters.items() if isinstance(kind, TensorType)}
-        name, data = "model.json", json.dumps(saved).encode()
+        name, data = "model.json", json.dumps(with_distinct_names(saved)).encode()
     else:
         saved = translation.parse_description(data, source.name)
         expected, name = translation.saved_parameters(saved), "model.pdmodel"

@@ -18,6 +18,7 @@ import paddle
 
 from converters import runtime
 from converters.assembly.assembler import Assembler, Blocked
+from converters.assembly.free_sizes import free_sizes, loose_axes
 from converters.converted import ROWS_KEY, SIGNATURE_FORMAT, SIGNATURE_KEY, ConvertedModel
 from converters.errors import ChildDiedError
 from converters.graph import graphs
@@ -30,11 +31,13 @@ from converters.options import ConversionOptions, Feeds
 from converters.paddle_model import native
 from converters.paddle_model.legacy import translation
 from converters.paddle_model.opening import PaddleModel, open_model
+from converters.paddle_model.outputs import with_lod_outputs
 from converters.paddle_model.program import Json, Op, Program, TensorType, Value, parse_program
 from converters.repairs import repair
 from converters.report import Blocker, ConversionReport, Verification
 from converters.rewrites import rewrite
 from converters.samples.inputs import PROBES_KEY, RecordedProbes
+from converters.size_steps import OPERANDS_KEY
 from converters.sources.files import PaddleSource
 from converters.verification.engines import Engines, Reference
 from converters.verification.ort_runner import OrtRunner, RunFailed
@@ -62,9 +65,10 @@ def convert_source(
     progress("reading the model")
     with open_model(source) as model:
         for sample in options.samples:
-            _check_sample(sample, model)
+            if not _is_as_declared(sample, model):
+                options = replace(options, free_sizes=True)
         try:
-            document = model.document()
+            document = with_lod_outputs(model.document())
         except (ChildDiedError, RuntimeError, ValueError) as error:
             return ConvertedModel(_untranslatable(model, error))
         try:
@@ -84,6 +88,8 @@ class _Conversion:
         # Repairs edit attributes in place, and verification needs the document as Paddle saved it.
         self._program = parse_program(pickle.loads(pickle.dumps(document)), model.is_legacy)
         repair(self._program)
+        if options.free_sizes:
+            free_sizes(self._program)
         progress("converting operators")
         self._assembler = Assembler(self._program, model.weights, options.lowerings)
 
@@ -135,12 +141,13 @@ class _Conversion:
 
     def _build(self, rewritten: bool, inner: Sequence[Value] = (), replaced: Sequence[Value] = ()) -> ConvertedModel:
         graph = self._assembler.build(inner, replaced)
+        metadata = {} if inner else {OPERANDS_KEY: self._assembler.operand_record(graph)}
         graphs.prune(graph)
         settle_checks(graph)
-        rows = {ROWS_KEY: json.dumps(not inner and keeps_rows_apart(graph))}
+        metadata[ROWS_KEY] = json.dumps(not inner and keeps_rows_apart(graph))
         counts = rewrite(graph) if rewritten else {}
         model = graphs.as_model(graph)
-        model.metadata_props.update(_metadata(self._program, graph) | rows)
+        model.metadata_props.update(_metadata(self._program, graph) | metadata)
         return pack(model, ConversionReport(rewrites=counts, converted_by=self._assembler.shares))
 
 
@@ -162,11 +169,14 @@ def _as_failed_run() -> Iterator[None]:
         raise RunFailed(runtime.summary(error)) from None
 
 
-def _check_sample(sample: Feeds, model: PaddleModel) -> None:
-    expected = {name: (dtype, len(shape)) for name, dtype, shape in model.signature()["inputs"]}
+def _is_as_declared(sample: Feeds, model: PaddleModel) -> bool:
+    """Raises unless it suits the model in all but its sizes."""
+    inputs = model.signature()["inputs"]
+    expected = {name: (dtype, len(shape)) for name, dtype, shape in inputs}
     given = {name: (array.dtype.name, array.ndim) for name, array in sample.items()}
     if given != expected:
         raise ValueError(f"A sample needs these inputs, with (dtype, rank): {expected}. It has {given}.")
+    return all(size in (None, found) for name, _, shape in inputs for size, found in zip(shape, sample[name].shape))
 
 
 def _metadata(program: Program, graph: ir.Graph) -> dict[str, str]:
@@ -174,12 +184,17 @@ def _metadata(program: Program, graph: ir.Graph) -> dict[str, str]:
         kind = op.results[0].type
         assert isinstance(kind, TensorType) and value.shape is not None
         sizes = list(value.shape)[: kind.rank]
-        return [op.attrs["name"], kind.dtype.name, [size if isinstance(size, int) else size.value for size in sizes]]
+        return [
+            op.attrs["name"].rstrip("'"),
+            kind.dtype.name,
+            [size if isinstance(size, int) else size.value for size in sizes],
+        ]
 
     signature = {
         "format": SIGNATURE_FORMAT,
         "inputs": list(map(describe, program.inputs, graph.inputs)),
         "outputs": list(map(describe, program.outputs, graph.outputs)),
+        "loose": [loose_axes(program, op.results[0]) for op in program.inputs],
     }
     return {
         SIGNATURE_KEY: json.dumps(signature),

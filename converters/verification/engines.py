@@ -13,6 +13,7 @@ from converters import runtime
 from converters.options import Feeds
 from converters.paddle_model import native
 from converters.paddle_model.opening import PaddleModel
+from converters.paddle_model.outputs import lod_outputs
 from converters.paddle_model.program import (
     Json,
     Op,
@@ -59,7 +60,9 @@ class Reference:
             if inner or self._is_edited:
                 arrays = isolated(self._run_document, feeds, [*inner, *self._kept_inputs], seconds=seconds)
                 return arrays[: len(arrays) - len(self._kept_inputs)]
-            return isolated(native.run_fresh, self._model.program_path, self._model.params_path, feeds, seconds=seconds)
+            model = self._model
+            outputs = isolated(native.run_fresh, model.program_path, model.params_path, feeds, seconds=seconds)
+            return outputs + lod_outputs(outputs, self.document)
         except Exception as error:
             raise RunFailed(runtime.summary(error)) from None
 

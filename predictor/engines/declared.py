@@ -13,6 +13,7 @@ def declared_inputs(settings: Settings) -> list[TensorSpec]:
     """Even if the model does not convert."""
     source = settings.source
     if not isinstance(source, OnnxSource):
-        return from_signature(run_job(Job.READ_SIGNATURE, settings.conversion_options(), source)["inputs"])
+        signature = run_job(Job.READ_SIGNATURE, settings.conversion_options(), source)
+        return [spec.loosened() for spec in from_signature(signature["inputs"])]
     with explaining_failures(source):
         return OrtEngine(source.model, Settings(source, conversion=settings.conversion)).inputs

@@ -18,6 +18,7 @@ class Engine(Protocol):
     outputs: list[TensorSpec]
     metadata: ModelMetadata
     report: ConversionReport | None
+    source_digest: str  # Of the model as it was loaded; empty if nothing needed it.
 
     def run(self, feeds: dict[str, Any], wanted: Sequence[int] | None, cancellation: Cancellation) -> list[Any]:
         """Thread-safe. `feeds` are complete and checked; `wanted` are positions of outputs, None for all."""

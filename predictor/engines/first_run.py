@@ -33,6 +33,7 @@ class FirstRunEngine:
         self._options, self._target, self._is_cached = settings.conversion_options(), settings.target, bool(digest)
         self.backend, self.device, self.report = unverified.backend, unverified.device, unverified.report
         self.inputs, self.outputs, self.metadata = unverified.inputs, unverified.outputs, unverified.metadata
+        self.source_digest = digest
         # The files may be gone by the first run.
         params = source.params
         if isinstance(params, Path) and params.is_file():

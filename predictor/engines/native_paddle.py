@@ -30,11 +30,12 @@ class PaddleEngine:
 
     def __init__(self, source: PaddleSource, settings: Settings, report: ConversionReport | None) -> None:
         self._source, self._settings, self.report = source, settings, report
-        self._digest = source.digest()
+        self.source_digest = source.digest()
         self._locks = {os.getpid(): threading.Lock()}  # A lock does not survive a fork while held.
         self._floor: int | None = None
         signature = self._start()
-        self.inputs, self.outputs = from_signature(signature["inputs"]), from_signature(signature["outputs"])
+        self.inputs = [spec.loosened() for spec in from_signature(signature["inputs"])]
+        self.outputs = from_signature(signature["outputs"])
         self.metadata = ModelMetadata(producer_name="PaddlePaddle")
 
     def run(self, feeds: dict[str, Any], wanted: Sequence[int] | None, cancellation: Cancellation) -> list[Any]:
@@ -83,7 +84,7 @@ class PaddleEngine:
     def _restart(self) -> None:
         self._worker.stop()
         with contextlib.suppress(OSError):
-            if self._source.digest() == self._digest:
+            if self._source.digest() == self.source_digest:
                 self._floor = None
                 self._start()
                 return

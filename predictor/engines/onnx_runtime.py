@@ -17,10 +17,13 @@ import onnxruntime as ort
 from converters import runtime
 from converters.converted import ConvertedModel
 from converters.errors import KernelsRefusedError, ModelError
+from converters.lod import LOD_SUFFIX, LoDArray
 from converters.report import ConversionReport
 from converters.runtime import control, forks
+from converters.size_steps import OPERANDS_KEY
 from converters.sources.files import OnnxSource, PaddleSource, read_head, reject_placeholder
 from predictor.cancellation import Cancellation
+from predictor.engines.failures import explain
 from predictor.engines.memory import arena, resident_bytes
 from predictor.errors import DeviceError, RunError
 from predictor.settings import LOG_LEVELS, OPTIMIZATION_LEVELS, Settings
@@ -82,6 +85,7 @@ class OrtEngine:
         self.report: ConversionReport | None = None
         if isinstance(model, ConvertedModel) and isinstance(settings.source, PaddleSource):
             self.report = model.report
+        self.source_digest = model.source_digest if isinstance(model, ConvertedModel) else ""
         # Called with the feeds of each run that succeeds, before its results are returned.
         self.after_run: list[Callable[[dict[str, Any]], None]] = []
         if settings.tensorrt.collect:
@@ -96,10 +100,17 @@ class OrtEngine:
             self._layer_times = LayerTimes(self._kernels)
         self._lock = threading.Lock()
         self._session: ort.InferenceSession | None = self._open()
-        self.inputs, self.outputs = session_specs(self._session)
+        can_convert = self.report is not None and not settings.converted
+        self.inputs, self._graph_outputs = session_specs(self._session, can_convert)
+        self.outputs = [spec for spec in self._graph_outputs if not spec.name.endswith(LOD_SUFFIX)]
+        offsets = {spec.name: spec.graph_name for spec in self._graph_outputs[len(self.outputs) :]}
+        self._lod_names = {
+            spec.graph_name: offsets[name] for spec in self.outputs if (name := spec.name + LOD_SUFFIX) in offsets
+        }
         meta = self._session.get_modelmeta()
+        custom = {key: value for key, value in meta.custom_metadata_map.items() if key != OPERANDS_KEY}
         self.metadata = ModelMetadata(
-            meta.producer_name, meta.graph_name, meta.domain, meta.description, meta.version, meta.custom_metadata_map
+            meta.producer_name, meta.graph_name, meta.domain, meta.description, meta.version, custom
         )
         self._names = [spec.graph_name for spec in self.outputs]
         dtypes = [spec.dtype for spec in self.inputs + self.outputs if spec.dtype is not None]
@@ -118,6 +129,8 @@ class OrtEngine:
         if arena.floor is None:
             arena.floor = resident_bytes()
         names = self._names if wanted is None else [self._names[index] for index in wanted]
+        if self._lod_names:
+            names = names + list(dict.fromkeys(self._lod_names[name] for name in names if name in self._lod_names))
         given, times = feeds, self._layer_times
         if self._kernels:
             words = cancellation.control_words(self._threads, times.count if times else 0)
@@ -137,7 +150,7 @@ class OrtEngine:
             forks.protect_result(output)
         for observe in self.after_run:
             observe(feeds)
-        return outputs
+        return self._with_lod(dict(zip(names, outputs))) if self._lod_names else outputs
 
     def shrink(self, budget: int | None, evacuate: Callable[[], None]) -> int:
         return arena.shrink(self._settings.memory_budget if budget is None else budget, evacuate)
@@ -156,17 +169,21 @@ class OrtEngine:
             # Straight to the C++ session: the public wrapper repeats our checks, at a cost that tiny models notice.
             return session._sess.run(names, feeds, options)
         arrays = map(on_host, run_bound(session, feeds, names, Device(), options))
-        dtypes = {spec.graph_name: spec.dtype for spec in self.outputs}
+        dtypes = {spec.graph_name: spec.dtype for spec in self._graph_outputs}
         return [
             runtime.as_complex(x) if np.issubdtype(dtypes[name], np.complexfloating) else x
             for name, x in zip(names, arrays)
         ]
 
+    def _with_lod(self, outputs: dict[str, Any]) -> list[Any]:
+        for name in outputs.keys() & self._lod_names:
+            outputs[name] = LoDArray(on_host(outputs[name]), [on_host(outputs[self._lod_names[name]])])
+        return [output for name, output in outputs.items() if name not in self._lod_names.values()]
+
     def _explain(self, error: Exception, feeds: dict[str, Any]) -> RunError:
-        given = ", ".join(f"{name} {list(feed.shape)}" for name, feed in feeds.items() if hasattr(feed, "shape"))
         if self.device.kind == "cpu" and any(isinstance(feed, DeviceArray) for feed in feeds.values()):
             return RunError("An input is on a GPU, but the predictor is on the CPU. Use enable_use_gpu, or copy it.")
-        return RunError(f"The model failed on inputs {given}: {runtime.summary(error)}")
+        return RunError(explain(error, feeds, self.session.get_modelmeta().custom_metadata_map.get(OPERANDS_KEY, "")))
 
     def _after_fork(self) -> None:
         self._lock = threading.Lock()

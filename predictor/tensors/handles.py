@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from converters.lod import LOD_SUFFIX, LoD, LoDArray, as_lod, lod_of, with_lod
 from predictor.enums import DataType
 from predictor.errors import InputError, RunError
 from predictor.tensors import values
@@ -43,16 +44,18 @@ class Tensor:
 
     def numpy(self) -> Any:
         """The value itself, without a copy. One on a GPU is copied to the host; DLPack reaches it where it is."""
-        return on_host(self._required())
+        value = on_host(self._required())
+        return np.asarray(value) if type(value) is LoDArray else value
 
     def copy_to_cpu(self) -> Any:
         """A fresh, writable array."""
         value = self._required()
-        return value.copy() if type(value) is np.ndarray else values.copied(value)
+        return np.array(value, order="C") if isinstance(value, np.ndarray) else values.copied(value)
 
     def clone(self) -> Tensor:
         """A copy that belongs to no predictor."""
-        return Tensor(self.spec, self.copy_to_cpu())
+        value, lod = self.copy_to_cpu(), self.lod()
+        return Tensor(self.spec, LoDArray(value, lod) if lod else value)
 
     def copy_from_cpu(self, data: np.ndarray | list[str]) -> None:
         if not isinstance(data, np.ndarray | np.generic | Tensor) and self.spec.dtype not in (None, np.object_):
@@ -75,12 +78,12 @@ class Tensor:
         else:
             self._reserve(sizes)
 
-    def lod(self) -> list[list[int]]:
-        return []
+    def lod(self) -> LoD:
+        """The offsets that group its rows into sequences, or boxes into images."""
+        return as_lod(lod_of(self._current()))
 
     def set_lod(self, lod: Sequence[Sequence[int]]) -> None:
-        if len(lod):
-            raise NotImplementedError("Only Paddle has LoD tensors. Export the model with padded inputs and lengths.")
+        self._set(with_lod(self.numpy(), as_lod(lod)))
 
     def share_external_data_by_ptr_name(self, data: Any, shape: Any, dtype: Any, place: Any) -> None:
         raise NotImplementedError("Only Paddle has named shared pointers. Use share_external_data with DLPack.")
@@ -145,6 +148,17 @@ class InputTensor(Tensor):
         value = self._current()
         return list(value.shape) if isinstance(value, Unfilled) else super().shape()
 
+    def lod(self) -> LoD:
+        name = self.spec.name + LOD_SUFFIX
+        return as_lod(self._state.input(name) or ()) if self._state.has_input(name) else []
+
+    def set_lod(self, lod: Sequence[Sequence[int]]) -> None:
+        # As in Paddle, an input keeps its LoD when it is fed again. So the LoD is an input of its own.
+        name, lod = self.spec.name + LOD_SUFFIX, as_lod(lod)
+        if lod or self._state.has_input(name):
+            self._state.admit(name)
+            self._state.feed(name, lod)
+
     def _required(self) -> Any:
         if isinstance(value := self._current(), Unfilled):
             super()._reserve(value.shape)
@@ -157,6 +171,9 @@ class InputTensor(Tensor):
         return self._state.own_input(self.spec.name)
 
     def _set(self, value: Any) -> None:
+        if type(value) is LoDArray:
+            self.set_lod(value.lod)
+            value = np.asarray(value)
         self._state.feed(self.spec.name, value)
 
     def _reserve(self, shape: tuple[int, ...]) -> None:
@@ -181,3 +198,12 @@ class OutputTensor(Tensor):
 
     def _empty(self) -> Exception:
         return RunError(f"Output {self.spec.name!r} has no value yet. Feed the inputs and call run().")
+
+
+def joined_with_lod(fed: dict[str, Any]) -> dict[str, Any]:
+    """What the input handles hold, as an engine takes it."""
+    for key in [key for key in fed if key.endswith(LOD_SUFFIX)]:
+        lod, name = fed.pop(key), key.removesuffix(LOD_SUFFIX)
+        if lod and name in fed:
+            fed[name] = LoDArray(on_host(fed[name]), lod)
+    return fed

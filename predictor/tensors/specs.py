@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,7 @@ class TensorSpec:
     required: bool = True
     graph_name: str = field(default="", repr=False)
     open_rank: bool = field(default=False, repr=False)
+    loose_axes: tuple[int, ...] = field(default=(), repr=False, compare=False)  # Their sizes are only declared.
 
     @property
     def paddle_shape(self) -> list[int]:
@@ -40,12 +41,18 @@ class TensorSpec:
         sizes = ["..."] if self.shape is None else ["?" if size is None else str(size) for size in self.shape]
         return f"{'string' if self.dtype.kind == 'O' else self.dtype.name}[{', '.join(sizes)}]"
 
+    def is_as_declared(self, shape: Sequence[int]) -> bool:
+        """Of a shape that passed `check_shape`."""
+        return not self.shape or all(shape[axis] == self.shape[axis] for axis in self.loose_axes)
+
     def check_shape(self, shape: Sequence[int]) -> None:
         if self.shape is None or self.open_rank:
             return
         if len(shape) != len(self.shape):
             cause = f"rank {len(self.shape)}, but got rank {len(shape)}"
-        elif wrong := [axis for axis, size in enumerate(self.shape) if isinstance(size, int) and size != shape[axis]]:
+        elif wrong := [
+            axis for axis, size in self._fixed_sizes() if size != shape[axis] and axis not in self.loose_axes
+        ]:
             cause = f"size {self.shape[wrong[0]]} on axis {wrong[0]}, but got {shape[wrong[0]]}"
         else:
             return
@@ -63,11 +70,20 @@ class TensorSpec:
                 array = array.astype(object)
             elif not array.dtype.isnative:  # ONNX Runtime would read the bytes in the wrong order.
                 array = array.astype(array.dtype.newbyteorder("="))
+            if array.dtype == np.int32 and self.dtype == np.int64:  # Paddle takes either for ids.
+                array = array.astype(np.int64)
             if array.dtype == np.uint16 and self.dtype is not None and self.dtype.name == "bfloat16":
                 array = array.view(self.dtype)  # Paddle's spelling.
             self.check_dtype(array.dtype)
         self.check_shape(array.shape)
         return array
+
+    def loosened(self, axes: Iterable[int] | None = None) -> TensorSpec:
+        """Takes any size on those axes, or else on all."""
+        return replace(self, loose_axes=tuple(dict(self._fixed_sizes()) if axes is None else axes))
+
+    def _fixed_sizes(self) -> list[tuple[int, int]]:
+        return [(axis, size) for axis, size in enumerate(self.shape or ()) if isinstance(size, int)]
 
 
 @dataclass(frozen=True)
@@ -98,7 +114,8 @@ def from_signature(items: Iterable[Sequence[Any]]) -> list[TensorSpec]:
     return [TensorSpec(name, dtype_named(dtype), tuple(shape), graph_name=name) for name, dtype, shape in items]
 
 
-def session_specs(session: Any) -> tuple[list[TensorSpec], list[TensorSpec]]:
+def session_specs(session: Any, can_convert: bool = False) -> tuple[list[TensorSpec], list[TensorSpec]]:
+    """With `can_convert`, the Paddle model is at hand to make a graph for other sizes than the declared ones."""
     inputs, outputs = [arg for arg in session.get_inputs() if arg.name != CONTROL_INPUT], session.get_outputs()
     if stored := session.get_modelmeta().custom_metadata_map.get(SIGNATURE_KEY):
         signature = json.loads(stored)
@@ -107,7 +124,10 @@ def session_specs(session: Any) -> tuple[list[TensorSpec], list[TensorSpec]]:
         # Other tools keep the metadata when they edit a graph, so it counts only while it still fits.
         described = [item[0] for item in signature["inputs"] + signature["outputs"]]
         if described == [arg.name.rstrip("'") for arg in inputs + outputs]:
-            return _with_signature(inputs, signature["inputs"]), _with_signature(outputs, signature["outputs"])
+            taken = _with_signature(inputs, signature["inputs"])
+            if can_convert:
+                taken = list(map(TensorSpec.loosened, taken, signature["loose"]))
+            return taken, _with_signature(outputs, signature["outputs"])
     defaulted = [_from_node_arg(arg, required=False) for arg in session.get_overridable_initializers()]
     return [_from_node_arg(arg) for arg in inputs] + defaulted, [_from_node_arg(arg) for arg in outputs]
 

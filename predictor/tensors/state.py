@@ -105,6 +105,14 @@ class State:
             slot.fresh[name] = _Fed(value, next(self._clock))
             waiting[slot] = None
 
+    def admit(self, name: str) -> None:
+        """Adds an optional input. Each one slows every run a little."""
+        with self._lock:
+            self._waiting.setdefault(name, {})
+
+    def has_input(self, name: str) -> bool:
+        return name in self._waiting
+
     def own_input(self, name: str) -> Any:
         """The value that this caller itself fed last, if its run would use that. It may write to it."""
         with self._lock:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from converters.lod import LoDArray
 from predictor.errors import InputError
 from predictor.tensors.binding import DLPACK_CUDA, DeviceArray, on_host
 from predictor.tensors.specs import TensorSpec
@@ -22,8 +23,13 @@ def shared(data: Any, spec: TensorSpec) -> Any:
         if not isinstance(data, list | dict):
             raise InputError(f"Input {spec.name!r} is {spec}: expected a list or dict, but got {type(data).__name__}.")
         return data
+    if type(data) is LoDArray:
+        return LoDArray(spec.accept(np.asarray(data)), data.lod)
     if isinstance(data, np.ndarray | np.generic) or (spec.dtype.kind == "O" and isinstance(data, list | tuple | str)):
         return spec.accept(np.asarray(data))
+    if _is_dense_tensor(data):  # What a paddle.Tensor wraps. It has only the capsule form of DLPack.
+        value = shared(sys.modules["paddle"].from_dlpack(data._to_dlpack()), spec)
+        return LoDArray(on_host(value), data.lod()) if data.lod() else value
     data = data.detach() if is_paddle_tensor(data) else data
     if isinstance(data, DeviceArray) or (hasattr(data, "__dlpack__") and data.__dlpack_device__()[0] == DLPACK_CUDA):
         array = data if isinstance(data, DeviceArray) else DeviceArray.from_dlpack(data)
@@ -38,6 +44,10 @@ def shared(data: Any, spec: TensorSpec) -> Any:
         f"Input {spec.name!r} takes a NumPy array or an object with __dlpack__, not {type(data).__name__}. "
         f"Use numpy.asarray(data, '{spec.dtype}')."
     )
+
+
+def _is_dense_tensor(data: Any) -> bool:
+    return type(data).__module__.startswith("paddle") and isinstance(data, sys.modules["paddle"].base.core.DenseTensor)
 
 
 def copied(value: Any) -> Any:

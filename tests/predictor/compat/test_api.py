@@ -116,9 +116,8 @@ def test_what_only_paddle_has_is_never_dropped(dense):
     with pytest.raises(predictor.ConversionError, match="enable_custom_device"):
         load(dense, ("enable_custom_device", "npu", 0, predictor.PrecisionType.Half))
     model = load(dense)
-    for call in (lambda: model.register_output_hook(print), lambda: model.get_input_handle("x0").set_lod([[0, 2]])):
-        with pytest.raises(NotImplementedError, match="Only Paddle"):
-            call()
+    with pytest.raises(NotImplementedError, match="Only Paddle"):
+        model.register_output_hook(print)
 
 
 def test_free_functions():
