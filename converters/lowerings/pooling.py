@@ -72,7 +72,16 @@ def pool(
     if kind == "lp":
         sums = _pooled(g, g.Pow(x, g.const(norm_type, x.dtype)), "sum", sizes, op.attrs)
         return in_layout(g.Pow(sums, g.const(1 / norm_type, x.dtype)), data_format)
-    return in_layout(_pooled(g, x, kind, sizes, op.attrs), data_format)
+    pooled = _pooled(g, x, kind, sizes, op.attrs)
+    if kind == "max" and x.dtype.itemsize >= 4 and not follows_a_floor(op):
+        pooled = g.Max(pooled, _LOWEST)
+    return in_layout(pooled, data_format)
+
+
+def follows_a_floor(op: Op) -> bool:
+    """Most pools read an operator that cannot give -inf, and so need no further pass for windows of only that."""
+    source = op.operands[0].producer if op.operands[0] else None
+    return source is not None and source.name in ("relu", "relu6", "sigmoid", "hardsigmoid", "tanh")
 
 
 @lowering("max_pool2d_with_index", "max_pool3d_with_index")
@@ -134,8 +143,7 @@ def _pooled(g: Builder, x: Var, kind: str, kernel: list[Var], attrs: dict[str, A
         if kind != "sum" and x.dtype != np.float64:
             return g.GlobalMaxPool(x) if kind == "max" else g.GlobalAveragePool(x)
         reduction = {"max": "ReduceMax", "avg": "ReduceMean", "sum": "ReduceSum"}[kind]
-        result = g.emit(reduction, x, list(range(2, x.rank)))
-        return g.Max(result, _LOWEST) if kind == "max" else result
+        return g.emit(reduction, x, list(range(2, x.rank)))
     plan = _plan(g, x, kind, kernel, attrs)
     if plan.node:
         return g.MaxPool(x, **plan.node) if kind == "max" else g.AveragePool(x, **plan.node)
@@ -239,7 +247,7 @@ def _reduced(g: Builder, x: Var, kind: str, axes: tuple[_Windows, ...]) -> Var:
     for axis, windows in enumerate(axes, 2):
         x = g.emit(reduction, _gathered(g, x, axis, windows, filler), [axis + 1], keepdims=0)
     if kind != "avg":
-        return g.Max(x, _LOWEST) if kind == "max" else x
+        return x
     divisors = (along(windows.divisors, axis, x.rank) for axis, windows in enumerate(axes, 2))
     return x / functools.reduce(g.Mul, divisors).astype(x.dtype)
 

@@ -108,7 +108,7 @@ def collect_fpn_proposals(
 ) -> tuple[Var, Var]:
     counts = [ragged.required_counts(rois_num[k] if rois_num else None) for k in range(len(rois))]
     image = g.Concat(*(ragged.image_of_rows(g, n, level.size(0)) for n, level in zip(counts, rois)), axis=0)
-    # Of equal scores, the later row comes first.
+    # Paddle's sort is stable but compares with >=, so of equal scores the later row comes first.
     backwards = g.Reshape(g.Concat(*scores, axis=0), [-1])[::-1]
     best = image.size(0) - 1 - ragged.stable_order(g, backwards, descending=True)[:post_nms_topn]
     image = g.Gather(image, best)

@@ -6,6 +6,7 @@ lowerings take over.
 
 from __future__ import annotations
 
+from converters.lowerings.pooling import follows_a_floor
 from converters.lowerings.registry import vouch
 from converters.paddle_model.program import Op, TensorType, Value
 
@@ -105,13 +106,13 @@ def matmul(op: Op) -> bool:
 
 @vouch("pool2d")
 def pool(op: Op) -> bool:
-    """float32, channels first: a global mean, or a maximum that neither rounds up nor pads more than its window"""
+    """float32, channels first: a global mean, or a maximum after a ReLU, without ceil_mode or wide padding"""
     kernel = _literal(op.operands[1]) if op.operands[1:] else None
     if kernel is None or not _is_plain_image_operator(op, 1) or op.attrs["global_pooling"]:
         return False
     if op.attrs["adaptive"]:
         return op.attrs["pooling_type"] == "avg" and kernel == [1, 1]
-    if op.attrs["pooling_type"] != "max" or op.attrs["ceil_mode"]:
+    if op.attrs["pooling_type"] != "max" or op.attrs["ceil_mode"] or not follows_a_floor(op):
         return False
     return all(padding < size for padding, size in zip(op.attrs["paddings"], kernel))
 

@@ -20,7 +20,7 @@ from converters.paddle_model.program import (
     with_ops,
 )
 
-_GIVING_LOD = ("lod_reset", "collect_fpn_proposals", "distribute_fpn_proposals")
+_GIVING_LOD = ("collect_fpn_proposals", "distribute_fpn_proposals")
 _KEEPING_LOD = ("scale", "assign", "cast")
 _FRESH_IDS = 2**29
 _OFFSETS = TensorType(np.dtype(np.int32), (None,))
@@ -39,12 +39,14 @@ def with_distinct_names(document: Json) -> Json:
 
 
 def with_lod_outputs(document: Json) -> Json:
-    """Adds NAME@lod for each output that has LoD."""
+    """Adds NAME@lod for each output that has LoD, unless the translation of an old program has done so."""
     ops = top_block(document)["ops"]
     if not any(op["#"].endswith(_GIVING_LOD) for op in ops):
         return document
     outputs, writer = parse_program(document).outputs, _Writer()
-    found = {op.attrs["name"]: offsets for op in outputs if (offsets := writer.offsets_of(op.operands[0]))}
+    values = {op.attrs["name"]: op.operands[0] for op in outputs}
+    lacking = [name for name in values if name + LOD_SUFFIX not in values]
+    found = {name: offsets for name in lacking if (offsets := writer.offsets_of(values[name]))}
     fetches = [
         fetch_json(offsets, next(writer.numbers), _OFFSETS, name + LOD_SUFFIX, column)
         for column, (name, offsets) in enumerate(found.items(), len(outputs))
@@ -73,8 +75,6 @@ class _Writer:
             return None
         if op.name in _KEEPING_LOD:
             return self.offsets_of(op.operands[0])
-        if op.name == "lod_reset" and op.operands[1]:  # As the translation of an old program states it.
-            return op.operands[1].id
         if op.name == "collect_fpn_proposals" and value is op.results[0]:
             return self._from_counts(op.results[1].id)
         source = op.operands[0].producer if op.name in ("builtin.split", "builtin.slice") and op.operands[0] else None

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from converters.errors import ModelError
+from converters.installed import lacking_to_run_paddle
 from converters.lod import LoDArray, lod_of, misfit
 from converters.sources.files import PaddleSource
 from predictor.cancellation import Cancellation
@@ -96,6 +97,10 @@ class Variants:
         """Asks Paddle, with each input's LoD marked by empty sequences. None if some output's is no mere copy."""
         from predictor.engines.native_paddle import PaddleEngine
 
+        if lacking := lacking_to_run_paddle(self._settings.conversion_options()):
+            raise RunError(
+                f"Only Paddle can say which outputs inherit an input's LoD, and that needs {lacking}. Or leave it out."
+            )
         marked = {}
         for count, (name, feed) in enumerate(feeds.items(), 1):
             if lod := lod_of(feed):

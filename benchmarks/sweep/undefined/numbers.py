@@ -4,10 +4,12 @@ from benchmarks.sweep.undefined import Undefined
 
 CASES = [
     Undefined(
-        "topk kthvalue argsort median nanmedian matrix_nms generate_proposals collect_fpn_proposals",
+        "topk kthvalue argsort median nanmedian matrix_nms generate_proposals",
         r"\[:\]=|=nan",
         "equal values, or NaN, go through an unstable sort",
     ),
+    Undefined("collect_fpn_proposals", "=nan", "a NaN has no place in a sort"),
+    Undefined("gumbel_softmax", "=nan", "no logit stands out, so the result is the noise"),
     Undefined("relu", "=nan", "it gives 0 on Paddle's CPU and NaN on its GPU"),
     Undefined("maxout roi_pool", "=nan", "a maximum keeps a NaN only if it is compared last"),
     Undefined(

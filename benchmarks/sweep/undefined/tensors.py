@@ -9,11 +9,6 @@ CASES = [
         "a maximum keeps a NaN only if it is compared last, and oneDNN's drops it even then",
     ),
     Undefined(
-        "pool2d pool3d lp_pool2d",
-        r"\[:\]=-inf",
-        "a window with no finite value gives the number that the kernel happened to start from",
-    ),
-    Undefined(
         "norm instance_norm group_norm",
         "huge|inf",
         "a sum of squares overflows, and Eigen's root of infinity is NaN inside a SIMD vector and infinity after it",

@@ -157,3 +157,24 @@ HOLED.reshape(17, 16)[range(16), range(16)] = HOLED[16] = float("nan")  # At eac
 @pytest.mark.parametrize("row", [case(dtype, with_indices, HOLED.astype(dtype)) for dtype in ("float32", "float64")])
 def test_indices_pass_over_nan(row):
     check(row)
+
+
+def maxima(x):
+    flat = x.flatten(2)
+    return [
+        F.max_pool2d(x, 2),
+        F.max_pool2d(x, 3, 2, 1, ceil_mode=True),
+        F.max_pool2d(F.relu(x), 2),
+        F.max_pool1d(flat, 4),
+        F.max_pool3d(x[:, None], [1, 2, 2]),
+        paddle._C_ops.pool2d(x, [1, 1], [1, 1], [0, 0], False, True, "NCHW", "max", True, False, "EXPLICIT"),
+    ]
+
+
+MASKED = floats(2, 2, 6, 6)
+MASKED[0], MASKED[1, :, :3] = -float("inf"), -float("inf")
+
+
+@pytest.mark.parametrize("row", [case(dtype, maxima, MASKED.astype(dtype), dynamic=FREE) for dtype in ("f4", "f8")])
+def test_a_window_of_only_minus_infinity(row):
+    check(row)

@@ -35,6 +35,7 @@ ON_THE_BOUNDS = np.float32([[0, 0, side, side] for side in (0, 111, 112, 223, 22
 # Paddle's sort keeps the order of up to 16 equal scores, and its suppression then starts from the last.
 TIED = np.round(scores(1, 3, 2, 2)), floats(1, 12, 2, 2), np.float32([[24, 30]]), boxes(2, 2, 3), scores(2, 2, 3, 4)
 LEVELS = boxes(7), boxes(6), np.round(scores(7, 1), 1), np.round(scores(6, 1), 1), counts(3, 4), counts(4, 2)
+MANY_TIES = boxes(90), boxes(70), np.round(scores(90, 1)), np.round(scores(70, 1)), counts(50, 40), counts(30, 40)
 
 CASES = [
     case(
@@ -51,7 +52,7 @@ CASES = [
         counts(12, 8),
         more=[(ON_THE_BOUNDS, counts(8)), (boxes(1), counts(1))],
     ),
-    case("collect", collect, *LEVELS),
+    case("collect", collect, *LEVELS, more=[MANY_TIES]),
 ]
 
 
