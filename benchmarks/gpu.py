@@ -5,6 +5,7 @@ python -m benchmarks.gpu [CORPUS.tar.xz ...]
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 import tarfile
@@ -21,6 +22,7 @@ from converters.options import ConversionOptions
 from converters.sources.files import PaddleSource, find_model
 from predictor import AnalysisConfig, create_predictor
 from predictor.engines.gpu import driver
+from predictor.engines.gpu.tensorrt import TF32_VARIABLE
 from predictor.timing import process, race
 
 CASES = [
@@ -30,9 +32,10 @@ CASES = [
 ]
 
 
-def on_gpu(folder: Path) -> AnalysisConfig:
+def on_gpu(folder: Path, graphs: bool = False) -> AnalysisConfig:
     config = AnalysisConfig(folder)
     config.enable_use_gpu(0)
+    config.enable_cuda_graphs(graphs)
     return config
 
 
@@ -51,23 +54,25 @@ def problem_with(case: Path) -> str:
     return ""
 
 
-def speed(case: models.Case, scratch: Path) -> list[str]:
+def speed(case: models.Case, graphs: bool, scratch: Path) -> list[str]:
     folder = models.folder_of(case.model)
     source = find_model(folder)
     assert isinstance(source, PaddleSource)
     (plain,) = packing.save(conversion.convert(source, ConversionOptions(rewrite=False)), scratch / "plain.onnx")
     stock = process.Contender("stock", "OnnxRuntime", str(plain), {"provider": driver.CUDA}, PEERS)
-    field = [process.ours(on_gpu(folder)), stock, process.paddle_settings(source)[-1]]
+    field = [process.ours(on_gpu(folder, graphs)), stock, process.paddle_settings(source)[-1]]
     ours, theirs, _ = race.race(field, case.inputs(folder), 2, 4.0)
+    label = case.label + ", CUDA graphs" * graphs
     if ours.failure or theirs.failure:
-        return [case.label, "", "", "", ours.failure or theirs.failure]
+        return [label, "", "", "", ours.failure or theirs.failure]
     times = [f"{ours.median_ms:.3g}", f"{theirs.median_ms:.3g}", f"{theirs.median_ms / ours.median_ms:.2f}x"]
-    return [case.label, *times, ours.difference or "Paddle's"]
+    return [label, *times, ours.difference or "Paddle's"]
 
 
 def main() -> int:
     driver.require_device(0)
-    failures = subprocess.run([sys.executable, "-m", "pytest", "-m", "gpu"]).returncode
+    without_tf32 = os.environ | {TF32_VARIABLE: "0"}
+    failures = subprocess.run([sys.executable, "-m", "pytest", "-m", "gpu"], env=without_tf32).returncode
     for archive in sys.argv[1:]:
         with tempfile.TemporaryDirectory() as folder, tarfile.open(archive) as tar:
             tar.extractall(folder, filter="data")
@@ -76,7 +81,7 @@ def main() -> int:
         print(*wrong, f"{archive}: {len(problems) - len(wrong)} of {len(problems)} right on the device", sep="\n")
         failures += len(wrong)
     with tempfile.TemporaryDirectory() as folder:
-        rows = [speed(case, Path(folder)) for case in CASES]
+        rows = [speed(case, graphs, Path(folder)) for case in CASES for graphs in (False, True)]
     print(reporting.markdown(["Model and input", "paddle-ort ms", "stock ms", "Ratio", "Answer"], rows))
     return int(failures > 0)
 

@@ -25,6 +25,12 @@ def report_to(outcomes: queue.SimpleQueue[Any], work: Callable[..., Any], *args:
         outcomes.put(error)
 
 
+def raise_if_cancelled(options: ort.RunOptions) -> None:
+    """For the parts of a run that ONNX Runtime does not watch."""
+    if options.terminate:
+        raise RunCancelledError("The run was cancelled.")
+
+
 class Cancellation:
     """Give one to `run(..., cancellation=...)`, and call `cancel()` from any thread. It stays cancelled."""
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 from converters.sources.files import PathLike
@@ -11,6 +12,31 @@ from predictor.settings import Settings
 
 Shapes = Mapping[str, Sequence[int]]
 _CONV_SEARCHES = ("auto", "heuristic", "exhaustive", "default")
+
+
+class _Stream(int):
+    """An address, which is valid only in this process and while its owner lives."""
+
+    owner: object
+
+    def __copy__(self) -> _Stream:
+        return self
+
+    def __deepcopy__(self, memo: object) -> _Stream:
+        return self
+
+    def __reduce__(self) -> tuple[type, tuple[int]]:
+        return int, (0,)  # The default stream, whose runs wait for every other.
+
+
+def _address_of(stream: Any) -> int:
+    if hasattr(stream, "__cuda_stream__"):
+        _version, address = stream.__cuda_stream__()
+    else:  # Older releases of PyTorch, Paddle and CuPy.
+        address = getattr(stream, "cuda_stream", getattr(stream, "ptr", stream))
+    if not isinstance(address, Integral) or int(address) < 0:
+        raise TypeError(f"set_exec_stream takes a CUDA stream or its address, not {stream!r}.")
+    return int(address)
 
 
 class GpuConfigMethods:
@@ -49,7 +75,8 @@ class GpuConfigMethods:
 
     def set_exec_stream(self, stream: Any) -> None:
         """Run on the caller's CUDA stream: an address, or a stream object of PyTorch, CuPy or Paddle."""
-        self.settings.gpu.stream = int(getattr(stream, "cuda_stream", getattr(stream, "ptr", stream)))
+        held = self.settings.gpu.stream = _Stream(_address_of(stream))
+        held.owner = stream
 
     def set_gpu_conv_search(self, search: str) -> None:
         """How cuDNN picks convolution algorithms: "auto", "heuristic", "exhaustive" or "default"."""
@@ -58,7 +85,7 @@ class GpuConfigMethods:
         self.settings.gpu.conv_search = search
 
     def enable_cuda_graphs(self, enabled: bool = True) -> None:
-        """Replay a captured graph for shapes that repeat. On by default, where the model allows it."""
+        """Replay a graph for shapes that repeat. While one is captured, other libraries' CUDA calls can fail."""
         self.settings.gpu.graphs = enabled
 
     def enable_tf32(self, enabled: bool = True) -> None:
@@ -104,7 +131,12 @@ class GpuConfigMethods:
         low, high, usual = (dict(shapes or {}) for shapes in (min_input_shape, max_input_shape, optim_input_shape))
         if not low.keys() == high.keys() == usual.keys():
             raise ValueError(f"The three shape ranges must name the same inputs: {[*low]}, {[*high]}, {[*usual]}.")
-        self.settings.tensorrt.ranges = {name: (list(low[name]), list(high[name]), list(usual[name])) for name in low}
+        ranges = {name: (list(low[name]), list(high[name]), list(usual[name])) for name in low}
+        for name, (least, most, common) in ranges.items():
+            is_ordered = all(a <= b <= c for a, b, c in zip(least, common, most))
+            if not len(least) == len(common) == len(most) or not is_ordered:
+                raise ValueError(f"{name!r} needs min <= optim <= max on every axis, not {least}, {common}, {most}.")
+        self.settings.tensorrt.ranges = ranges
 
     def tensorrt_dynamic_shape_enabled(self) -> bool:
         return bool(self.settings.tensorrt.ranges)

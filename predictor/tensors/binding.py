@@ -1,7 +1,8 @@
-"""Runs a session through IOBinding, with tensors left on their device. The CPU and the GPU take the same path."""
+"""Runs a session through IOBinding, with tensors left on their device."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +11,8 @@ import numpy as np
 import onnxruntime as ort
 
 from converters import runtime
+from predictor.errors import InputError
+from predictor.tensors import cuda_calls, dlpack
 from predictor.tensors.specs import onnx_dtype
 
 DLPACK_CUDA = 2
@@ -20,69 +23,128 @@ _LEGACY_STREAM = 1  # In DLPack's numbering.
 class Device:
     kind: str = "cpu"
     index: int = 0
-    stream: int | None = None
+
+    def in_use(self) -> contextlib.AbstractContextManager[None]:
+        return cuda_calls.using(self.index) if self.kind == "cuda" else contextlib.nullcontext()
 
 
 class DeviceArray:
     """A tensor that ONNX Runtime holds, usually on a GPU. PyTorch, CuPy and Paddle take it with `from_dlpack`."""
 
-    def __init__(self, value: ort.OrtValue, source: Any = None) -> None:
-        self.value = value
-        self.source = source  # Another library's tensor, which that library may still be writing.
+    def __init__(self, value: ort.OrtValue, device: Device, source: Any = None) -> None:
+        self.value, self.device = value, device
         self.shape = tuple(value.shape())
         self.dtype = onnx_dtype(value.data_type())
+        self._source = source  # The other library's tensor that this one is a view of.
+        self._is_shared = source is not None  # Another library may have work queued on it.
 
     @classmethod
     def from_dlpack(cls, data: Any) -> DeviceArray:
-        is_cuda = data.__dlpack_device__()[0] == DLPACK_CUDA
-        capsule = data.__dlpack__(stream=_LEGACY_STREAM) if is_cuda else data.__dlpack__()
-        return cls(ort.OrtValue.from_dlpack(capsule), data)
+        """From another library's tensor on a GPU."""
+        capsule = data.__dlpack__(stream=_LEGACY_STREAM)
+        try:
+            value = ort.OrtValue.from_dlpack(capsule)
+        except Exception as error:
+            if "contiguous" in str(error):
+                raise InputError(
+                    "An input on a GPU must be contiguous, and this one is strided, as a transpose or slice is. "
+                    "Use .contiguous(), or cupy.ascontiguousarray."
+                ) from None
+            raise InputError(f"ONNX Runtime cannot take this tensor on a GPU: {runtime.summary(error)}") from None
+        return cls(value, Device("cuda", data.__dlpack_device__()[1]), data)
 
     @classmethod
-    def empty(cls, shape: Sequence[int], dtype: np.dtype, device: Device) -> DeviceArray:
-        return cls(ort.OrtValue.ortvalue_from_shape_and_type(list(shape), dtype.type, device.kind, device.index))
+    def copy_of(cls, feed: Feed, session: ort.InferenceSession, device: Device) -> DeviceArray:
+        """In the session's memory, which its limit counts and a shrink frees."""
+        # The builds for CUDA 12 cannot allocate there, and use a pool of the process.
+        allocate = getattr(session, "create_ortvalue_from_shape_and_type", ort.OrtValue.ortvalue_from_shape_and_type)
+        source = finished_value(feed)
+        with device.in_use():
+            allocated = allocate(source.shape(), source.element_type(), device.kind, device.index)
+            value = ort.OrtValue(allocated._get_c_value())  # The first wrapper is refused by other sessions.
+            value.update_inplace(source)
+        return cls(value, device)
+
+    def wait(self, stream: int | None = None) -> None:
+        """Makes `stream`, or else this thread, wait for what other libraries have queued on the tensor."""
+        if stream and self._source is not None:
+            self._source.__dlpack__(stream=stream)
+        elif self._is_shared:  # Their streams are unknown, and DLPack orders only the calling thread's.
+            cuda_calls.wait_for(self.device.index)
 
     def copy(self) -> np.ndarray:
         """To the host."""
-        array = runtime.to_array(self.value)
-        return array.copy() if self.value.device_name() == "cpu" else array
+        array = on_host(self)
+        return array.copy() if self.device.kind == "cpu" else array
 
-    def __dlpack__(self, *, stream: int | None = None, **_: Any) -> Any:
-        return self.value.__dlpack__()  # A run waits for its stream, so the values are ready for every other.
+    def __dlpack__(self, **_: Any) -> Any:
+        """A run waits for its stream, so the values are ready for every other."""
+        if self.device.kind == "cpu":
+            return self.value.__dlpack__()
+        self.wait()
+        self._is_shared, index = True, self.device.index
+        # The consumer may drop it with reads still queued, and the next run would write over it.
+        return dlpack.lend(self.value.__dlpack__(), lambda: cuda_calls.wait_for(index))
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return self.value.__dlpack_device__()
 
 
+Feed = np.ndarray | DeviceArray
+
+
 def run_bound(
-    session: ort.InferenceSession, feeds: dict[str, Any], names: Sequence[str], device: Device, options: ort.RunOptions
+    session: ort.InferenceSession,
+    feeds: dict[str, Feed],
+    names: Sequence[str],
+    device: Device,
+    options: ort.RunOptions,
+    stream: int | None = None,
 ) -> list[DeviceArray]:
-    binding = session.io_binding()
-    values = {name: as_ort_value(feed) for name, feed in feeds.items()}
-    wait_for_producers(binding, feeds, device)
-    for name, value in values.items():
-        binding.bind_ortvalue_input(name, value)
+    """The results are on `device`. `stream` is the one that the session was opened on, if any.
+
+    Each input is first put where the session reads it, since a binding would copy it on some other run's stream.
+    `run_with_ortvaluevector` copies rightly, but it also copies `options`, and so never sees a cancellation.
+    """
+    binding, places = session.io_binding(), input_places(session)
+    for name, feed in feeds.items():
+        binding.bind_ortvalue_input(name, _placed(feed, session, places.get(name, Device()), stream))
+    if not feeds.keys() <= places.keys():  # The session does not say where it reads an input that has a default.
+        binding.synchronize_inputs()
     for name in names:  # Unallocated, so that no run writes over the results of the one before.
         binding.bind_output(name, device.kind, device.index)
     session.run_with_iobinding(binding, options)
-    return list(map(DeviceArray, binding.get_outputs()))
+    # By position, the values do not keep the binding and its inputs alive.
+    results = binding.get_outputs_as_ortvaluevector()
+    return [DeviceArray(ort.OrtValue(results[index]), device) for index in range(len(names))]
 
 
-def wait_for_producers(binding: ort.IOBinding, feeds: dict[str, Any], device: Device) -> None:
-    """Orders the run after whatever other libraries have queued on their tensors."""
-    sources = [feed.source for feed in feeds.values() if isinstance(feed, DeviceArray) and feed.source is not None]
-    if device.stream is not None:
-        for source in sources:
-            source.__dlpack__(stream=device.stream or _LEGACY_STREAM)  # The producer makes that stream wait.
-    elif sources:
-        binding.synchronize_inputs()  # Our stream is ONNX Runtime's secret, so the whole device must be waited for.
+def input_places(session: ort.InferenceSession) -> dict[str, Device]:
+    return {
+        declared.name: Device("cuda", memory.device_id) if memory.name == "Cuda" else Device()
+        for declared, memory in zip(session.get_inputs(), session.get_input_memory_infos())
+    }
 
 
-def as_ort_value(feed: np.ndarray | DeviceArray) -> ort.OrtValue:
+def _placed(feed: Feed, session: ort.InferenceSession, place: Device, stream: int | None) -> ort.OrtValue:
+    if isinstance(feed, DeviceArray) and feed.device == place:
+        feed.wait(stream)
+        return feed.value
+    if place.kind == "cpu":
+        return finished_value(on_host(feed))
+    return DeviceArray.copy_of(feed, session, place).value
+
+
+def finished_value(feed: Feed) -> ort.OrtValue:
+    """Where it lies, with nothing still writing to it."""
     if isinstance(feed, DeviceArray):
+        feed.wait()
         return feed.value
     return runtime.to_ort_value(runtime.as_real(feed) if feed.dtype.kind == "c" else feed)
 
 
 def on_host(value: Any) -> Any:
-    return runtime.to_array(value.value) if isinstance(value, DeviceArray) else value
+    if not isinstance(value, DeviceArray):
+        return value
+    with value.device.in_use():
+        return runtime.to_array(finished_value(value))

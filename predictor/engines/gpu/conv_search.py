@@ -20,7 +20,8 @@ Feeds = dict[str, Any]
 class ShapeWatcher:
     def __init__(self) -> None:
         self._runs = self._changes = 0
-        self._last: tuple[list[Any], Feeds] | None = None
+        self._shapes: list[Any] | None = None
+        self._last: Feeds | None = None
         self._lock = threading.Lock()
 
     def see(self, feeds: Feeds) -> tuple[list[Feeds], float] | None:
@@ -30,9 +31,10 @@ class ShapeWatcher:
                 return None
             shapes, last = [feed.shape for feed in feeds.values()], self._last
             self._runs += 1
-            self._changes += last is not None and last[0] != shapes
-            self._last = (shapes, feeds) if self._changes < _CHANGES else None
-            return ([last[1], feeds], self._changes / self._runs) if last and self._last is None else None
+            self._changes += self._shapes not in (None, shapes)
+            self._shapes = shapes
+            self._last = feeds if self._changes == _CHANGES - 1 else None  # Holding them holds the user's memory.
+            return ([last, feeds], self._changes / self._runs) if last and self._changes == _CHANGES else None
 
 
 def expected_seconds(

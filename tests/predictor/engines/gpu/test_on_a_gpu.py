@@ -1,22 +1,44 @@
+import os
+
 import numpy as np
+import paddle
 import pytest
 
-from predictor import OutOfMemoryError, PrecisionType
+from predictor import OutOfMemoryError, PrecisionType, RunError
 from predictor.engines.gpu import driver
+from predictor.engines.gpu.tensorrt import TF32_VARIABLE
 from tests.models import dense_answer, load, through_handles, trained
-from tests.oracle import assert_same, floats, paddle_outputs
+from tests.oracle import assert_same, export, floats, paddle_outputs, weight
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not driver.usable_devices(), reason="needs an NVIDIA GPU")]
 GPU = ("enable_use_gpu", 100, 0)
 
 
+def tensorrt():
+    if not any(driver.tensorrt_version()) or os.environ.get(TF32_VARIABLE) != "0":
+        pytest.skip(f"needs TensorRT, and {TF32_VARIABLE}=0")
+    return ["enable_tensorrt_engine"]
+
+
+@pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize("name", ["det", "rec"])
-def test_changing_and_repeating_shapes_give_paddles_answer(name):
-    model = load(trained(name), GPU)
-    for width in (96, 320, 160, 224, *[128] * 8):
-        image = floats(1, 3, 48 if name == "rec" else 64, width, seed=np.random.randint(99))
+def test_changing_and_repeating_shapes_give_paddles_answer(name, graphs):
+    model = load(trained(name), GPU, ("enable_cuda_graphs", graphs))
+    for seed, width in enumerate((96, 320, 160, 224, *[128, 96] * 6)):
+        image = floats(1, 3, 48 if name == "rec" else 64, width, seed=seed)
         np.testing.assert_allclose(model.run([image])[0], paddle_outputs(trained(name), {"x": image})[0], atol=1e-4)
-    assert model.engine._replayer._graphs, model.engine._replayer.failure
+    assert not graphs or model.engine._replayer._graphs, model.engine._replayer.failure
+
+
+@pytest.mark.parametrize("provider", ["cuda", "tensorrt"])
+@pytest.mark.parametrize("bad", [-1, 5])
+def test_an_id_outside_the_table_is_refused(tmp_path, provider, bad):
+    table = floats(5, 200)
+    export(tmp_path, lambda ids: paddle.nn.functional.embedding(ids, weight(table)), np.array([[1, 2]]))
+    model = load(tmp_path, GPU, *(tensorrt() if provider == "tensorrt" else ()))
+    with pytest.raises(RunError, match="in embedding"):
+        model.run([np.array([[1, bad]])])
+    np.testing.assert_array_equal(model.run([np.array([[1, 4]])])[0][0], table[[1, 4]])
 
 
 @pytest.mark.parametrize("own_stream", [False, True])
@@ -45,7 +67,5 @@ def test_half(convnet):
 
 
 def test_tensorrt(convnet):
-    if not any(driver.tensorrt_version()):
-        pytest.skip("needs TensorRT")
     image = floats(2, 3, 32, 32)
-    assert_same(load(convnet, GPU, "enable_tensorrt_engine").run([image]), paddle_outputs(convnet, {"x0": image}))
+    assert_same(load(convnet, GPU, *tensorrt()).run([image]), paddle_outputs(convnet, {"x0": image}))
