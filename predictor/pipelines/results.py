@@ -9,7 +9,7 @@ import numpy as np
 
 Result = Any  # One of PaddleX's result classes, which are dicts.
 _ABOUT_FILES = ("input_path", "page_index")  # Always null, as PaddleX is given pixels.
-_PER_PIXEL = ("pred", "masks")
+_PER_PIXEL = ("pred", "masks", "doctr_img")
 
 
 def as_json(result: Result) -> dict[str, Any]:
