@@ -112,6 +112,8 @@ def output_path(path: Path, source: Source | None, inputs: Sequence[str] = ()) -
         raise InputError(f"Cannot write {path}: give a file name in a folder that exists.")
     read = [source.model] if isinstance(source, OnnxSource) else [source.program, source.params] if source else []
     read += [Path(part).expanduser() for text in inputs for part in (text, text.partition("=")[2])]
+    if path.suffix.lower() in (".npy", ".npz") or is_image(str(path)):  # It may be a sample in a folder that is read.
+        read += [item / path.name for item in read if isinstance(item, Path)]
     if path.exists() and any(isinstance(item, Path) and item.exists() and path.samefile(item) for item in read):
         raise InputError(f"Writing {path} would overwrite a file that is being read. Choose another name.")
     return path

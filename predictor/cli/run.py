@@ -43,13 +43,15 @@ def run(
     as_json: AsJson = False,
 ) -> None:
     """Run the model on images, or on arrays from files."""
+    inputs, output, draw = inputs or [], output and output.expanduser(), draw and draw.expanduser()
 
     def configure(path: str) -> AnalysisConfig:
         config = config_for(path, verbose=verbose, device=device, threads=threads, plan=plan, precision=precision)
         config.settings.fallback = fallback
+        if output:
+            output_path(output, config.settings.source, inputs)
         return config
 
-    inputs = inputs or []
     on_images = pipeline_file(model) or any(is_image(item) or Path(item).expanduser().is_dir() for item in inputs)
     suffix = ".json" if on_images else ".npz"
     if output and output.suffix != suffix:
@@ -57,12 +59,10 @@ def run(
     if on_images:
         if text:
             raise InputError("--text is for a model's string inputs, and does not go with images.")
-        output = output and output_path(output, None, inputs)
-        return run_on_images(model, inputs, configure, output, draw and draw.expanduser(), as_json)
+        return run_on_images(model, inputs, configure, output, draw, as_json)
     if draw:
         raise InputError("--draw needs images as the inputs.")
     config = configure(model)
-    output = output and output_path(output, config.settings.source, inputs)
     with progress():
         predictor = create_predictor(config)
         feeds = _typed_strings(text or (), predictor.inputs)

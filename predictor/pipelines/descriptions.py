@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,6 +13,7 @@ from converters.sources.files import OnnxSource, PathLike, find_model
 
 MODEL_DESCRIPTION = "inference.yml"
 _SUFFIXES = (".yaml", ".yml")
+_MODEL_SUFFIXES = (".pdiparams", ".pdmodel", ".onnx")
 _MAX_BYTES = 8 * 2**20
 _MAX_SECTIONS = 100_000  # YAML's aliases let a small file hold any number.
 _NAMES_A_PIPELINE = re.compile(rb"""(?:^|[{,]\s*|\xef\xbb\xbf)["']?pipeline_name["']?\s*:""", re.MULTILINE)
@@ -19,30 +21,20 @@ _NUMBER_OR_FRACTION = re.compile(r"[\d.eE+\- ]+(?:/[\d.eE+\- ]+)?")
 
 
 def pipeline_file(path: PathLike) -> Path | None:
-    """The pipeline file that `path` is, or that is the only one in the folder `path`."""
+    """The pipeline file that `path` is, or that is the only one in a folder without a model of its own."""
     path = Path(path).expanduser()
     if not path.is_dir():
-        return path if _may_be_pipeline(path) else None
-    if (path / MODEL_DESCRIPTION).exists():
+        return path if _names_a_pipeline(path) else None
+    files = list(path.iterdir())
+    if any(file.suffix.lower() in _MODEL_SUFFIXES for file in files):
         return None
-    found = [file for file in path.iterdir() if _may_be_pipeline(file) and _NAMES_A_PIPELINE.search(_head(file))]
+    found = list(filter(_names_a_pipeline, files))
     return found[0] if len(found) == 1 else None
-
-
-def read_pipeline(file: Path) -> dict[str, Any]:
-    pipeline = _read(file)
-    if not isinstance(pipeline.get("pipeline_name"), str):
-        raise ModelError(
-            f"{file} has no pipeline_name, so it is not a PaddleX pipeline file. "
-            "`paddlex --get_pipeline_config OCR` writes one to start from."
-        )
-    return pipeline
 
 
 def read_model(model: PathLike) -> tuple[Path, str]:
     """The folder that holds the model's inference.yml, and PaddleX's name for the model."""
-    given = Path(model).expanduser()
-    source = find_model(given.parent if given.name == MODEL_DESCRIPTION else model)
+    source = find_model(model)
     program = source.model if isinstance(source, OnnxSource) else source.program
     assert isinstance(program, Path)
     file = program.with_name(MODEL_DESCRIPTION)
@@ -51,7 +43,7 @@ def read_model(model: PathLike) -> tuple[Path, str]:
             f"{model} has no {MODEL_DESCRIPTION}, which says how to prepare an image for it. "
             "Use a model that PaddleX exported, or give arrays as .npy or .npz files."
         )
-    description = _read(file)
+    description = read(file)
     for section in sections(description, file):
         scale = section.get("scale")  # PaddleX passes it to eval().
         if isinstance(scale, str) and not _NUMBER_OR_FRACTION.fullmatch(scale):
@@ -76,9 +68,11 @@ def sections(description: dict[str, Any], file: Path) -> Iterator[dict[str, Any]
     raise ModelError(f"{file} has more than {_MAX_SECTIONS} sections, or one that holds itself.")
 
 
-def _may_be_pipeline(path: Path) -> bool:
-    is_hidden = path.name.startswith(".")
-    return path.suffix.lower() in _SUFFIXES and path.name != MODEL_DESCRIPTION and not is_hidden and path.is_file()
+def _names_a_pipeline(path: Path) -> bool:
+    """Models come with YAML files of other kinds."""
+    if path.suffix.lower() not in _SUFFIXES or path.name.startswith("."):
+        return False
+    return path.is_file() and os.access(path, os.R_OK) and bool(_NAMES_A_PIPELINE.search(_head(path)))
 
 
 def _head(file: Path) -> bytes:
@@ -86,7 +80,7 @@ def _head(file: Path) -> bytes:
         return stream.read(_MAX_BYTES + 1)
 
 
-def _read(file: Path) -> dict[str, Any]:
+def read(file: Path) -> dict[str, Any]:
     import yaml
 
     if len(data := _head(file)) > _MAX_BYTES:

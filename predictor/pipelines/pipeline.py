@@ -85,12 +85,12 @@ def _from_model(path: PathLike, open_runner: OpenRunner) -> Any:
 
 
 def _from_file(file: Path, open_runner: OpenRunner) -> Any:
-    pipeline = descriptions.read_pipeline(file)
+    pipeline = descriptions.read(file)
     known = [
         name for name, kind in BasePipeline.all().items() if issubclass(kind, AutoParallelImageSimpleInferencePipeline)
     ]
-    if pipeline["pipeline_name"] not in known:
-        raise ModelError(f"{file} is for {pipeline['pipeline_name']!r}. The pipelines that take an image are {known}.")
+    if (wanted := pipeline.get("pipeline_name")) not in known:
+        raise ModelError(f"{file} is for {wanted!r}. The pipelines that take an image are {known}.")
     for section in descriptions.sections(pipeline, file):
         for key in _ENGINE_KEYS:
             section.pop(key, None)
@@ -107,8 +107,9 @@ def _local_model(section: dict[str, Any], file: Path) -> Path:
     """Given no folder, PaddleX would download the model."""
     name, given = str(section["model_name"]), section.get("model_dir")
     if given in (None, "", "None"):
-        places = [file.parent / name, file.parent / f"{name}_infer", Path(CACHE_DIR, "official_models", name)]
-        found = next((str(place) for place in places if place.is_dir()), None)
+        places = [file.parent / f"{name}{ending}" for ending in ("", "_infer", "_infer.tar")]
+        places.append(Path(CACHE_DIR, "official_models", name))
+        found = next((str(place) for place in places if place.exists()), None)
         if found is None:
             raise ModelError(
                 f"{name} has no model_dir, and nothing is downloaded. "

@@ -84,6 +84,16 @@ def test_bench(cli, convnet):
     assert "Cannot read the shape" in cli("bench", convnet, "--shape", "big", status=2)
 
 
+def test_run_carries_lod(cli, two_inputs):
+    np.savez("in.npz", x0=X, x1=X, **{"x0.lod0": [0, 2], "x0.lod1": [0, 1, 2]})
+    assert cli("run", two_inputs, "in.npz", "--json")["outputs"][0]["lod"] == [[0, 2], [0, 1, 2]]
+    assert "lod=[[0, 2], [0, 1, 2]]" in cli("run", two_inputs, "in.npz", "-o", "out.npz")
+    with np.load("out.npz") as saved:
+        assert [saved[f"fetch_name_0.lod{level}"].tolist() for level in range(2)] == [[0, 2], [0, 1, 2]]
+    np.savez("long.npz", x0=X, x1=X, **{"x0.lod0": [0, 3]})
+    assert "must end at 2" in cli("run", two_inputs, "long.npz", status=2)
+
+
 def test_run_takes_strings(cli, dense, tmp_path):
     graph = "(string[n] a, float[2, 4] x, string[m] b) => (string[k] y) { y = Concat<axis = 0>(a, b) }"
     (tmp_path / "m.onnx").write_bytes(onnx_model(graph))

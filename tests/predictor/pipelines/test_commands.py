@@ -62,10 +62,12 @@ def test_run_loses_no_image_and_names_each_mistake(cli, album, classifier, dense
         ((classifier, "empty"), "no images in"),
         ((classifier, "photo.jpg", "-o", "out.npz"), "name it out.json"),
         ((classifier, "photo.jpg", "--draw", "photo.jpg"), "takes a folder"),
+        ((classifier, "photo.jpg", "-o", classifier / "inference.json"), "would overwrite"),
         ((dense, "photo.jpg"), "has no inference.yml"),
         ((ocr,), "Give the images"),
     ]:
         assert cause in cli("run", *args, status=2)
+    assert "would overwrite" in cli("tune", classifier, "more", "-o", "more/PHOTO.JPG", status=2)
     assert "Give one of its models" in cli("check", ocr, status=2)
 
 

@@ -87,12 +87,18 @@ def test_a_pipeline_finds_its_models_beside_it_and_runs_them_here(place, module,
     assert pipelines.handler_factory(tmp_path)()(photo)["label_names"] == best
 
 
+def test_a_download_need_not_be_unpacked(classifier, photo, tmp_path):
+    archive = shutil.make_archive(tmp_path / "PP-LCNet_x1_0_infer", "tar", classifier.parent, classifier.name)
+    paths = (archive, write_pipeline(tmp_path, topk=3), classifier / "inference.yml")
+    assert [pipelines.open_pipeline(path)(photo) for path in paths] == [pipelines.open_pipeline(classifier)(photo)] * 3
+
+
 def test_what_is_a_pipeline(classifier, dense, tmp_path):
     file = write_pipeline(tmp_path)
     (other := tmp_path / "other").mkdir()
     (other / "settings.yaml").write_text("threads: 2")
     assert all(map(pipelines.is_pipeline, [classifier, classifier / "inference.yml", file, tmp_path]))
-    assert not any(map(pipelines.is_pipeline, [dense, classifier / "inference.json", other, tmp_path / "absent.yaml"]))
+    assert not any(map(pipelines.is_pipeline, [dense, classifier / "inference.json", other, other / "settings.yaml"]))
 
 
 def test_a_bad_pipeline_gets_its_cause(paddlex, tmp_path):
@@ -100,9 +106,8 @@ def test_a_bad_pipeline_gets_its_cause(paddlex, tmp_path):
         with pytest.raises(ModelError, match=cause):
             pipelines.open_pipeline(write_pipeline(tmp_path, name))
     for text, cause in [
-        ("a: [", "not plain YAML"),
-        ("", "empty"),
-        ("a: 1", "no pipeline_name"),
+        ("pipeline_name: [", "not plain YAML"),
+        ("pipeline_name:", "is for None"),
         ("&a {pipeline_name: OCR, b: *a}", "holds itself"),
         ("pipeline_name: OCR", "PaddleX cannot use"),
     ]:
