@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import AsyncIterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -103,38 +103,56 @@ class BatchPredictor:
 
 def deployment(models: Mapping[str, AnalysisConfig], token: str = "", **options: Any) -> Any:
     """A Ray Serve application that speaks the Open Inference Protocol over HTTP. `options` go to `serve.deployment`."""
-    import ray
     from ray import serve
 
-    shipments = {name: ray.put(ship(config)) for name, config in models.items()}
-    return serve.deployment(_Replica, **{"name": "paddle-ort", "max_ongoing_requests": 16} | options).bind(
-        shipments, token
-    )
+    # By value, so that Serve's controller keeps them. What `ray.put` stores dies with this process.
+    shipments = {name: ship(config) for name, config in models.items()}
+    # A request counts from its headers on, so with a low limit a few silent ones would shut out all others.
+    defaults = {"name": "paddle-ort", "max_ongoing_requests": 1024, "max_queued_requests": 1024}
+    return serve.deployment(_Replica, **defaults | options).bind(shipments, token)
 
 
 class _Replica:
-    async def __init__(self, shipments: Mapping[str, Any], token: str) -> None:  # type: ignore[misc]
+    async def __init__(self, shipments: Mapping[str, Shipment], token: str) -> None:  # type: ignore[misc]
+        from predictor.serving.catalogue import Catalogue
         from predictor.serving.http import HttpApp
         from predictor.serving.protocol import Limits
-        from predictor.serving.service import ModelEntry, Service
+        from predictor.serving.repository import ModelEntry, Repository
+        from predictor.serving.service import Service
 
-        arrived = {name: await reference for name, reference in shipments.items()}
-        entries = [
-            ModelEntry(name, "1", functools.partial(item.config, 1), _assigned_cores())
-            for name, item in arrived.items()
-        ]
-        service = Service(entries, Limits(), token)
-        await service.load()
-        self._app = HttpApp(service)
+        entries = [ModelEntry(name, model=name, workers=_assigned_cores()) for name in shipments]
+        self._models = Catalogue(Repository(entries), lambda entry: shipments[entry.name].config(1))
+        await self._models.start()
+        self._app = HttpApp(Service(self._models, Limits(), token))
+
+    async def check_health(self) -> None:
+        """Serve replaces a replica for which this keeps failing."""
+        for model in self._models:
+            self._models.check_ready(model.entry.name, model.entry.version)
 
     async def __call__(self, request: Any) -> Any:
         from starlette.responses import Response
 
-        scope = request.scope
-        path = "/" + scope["path"].removeprefix(scope.get("root_path", "")).lstrip("/")
-        reply = await self._app.answer(scope["method"], path, dict(scope["headers"]), request.receive)
-        headers = {name.decode(): value.decode() for name, value in reply.headers}
-        return Response(b"".join(reply.parts), reply.status, headers, reply.content_type.decode())
+        from predictor.serving.http import Exchange, Reply
+
+        responses = [Response(status_code=400)]  # For a client that has gone.
+
+        async def send(reply: Reply) -> None:
+            responses.append(Response(b"".join(reply.parts), reply.status, reply.headers, reply.content_type))
+
+        path = "/" + request.scope["path"].removeprefix(request.scope.get("root_path", "")).lstrip("/")
+        await self._app.answer(Exchange(request.method, path, request.headers, _body(request), send))
+        return responses[-1]
+
+
+async def _body(request: Any) -> AsyncIterator[bytes]:
+    from starlette.requests import ClientDisconnect
+
+    try:
+        async for chunk in request.stream():
+            yield chunk
+    except ClientDisconnect:
+        raise ConnectionError from None
 
 
 def _assigned_cores() -> int:

@@ -2,118 +2,114 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
-import json
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import orjson
 
-from predictor.serving import protocol
-from predictor.serving.protocol import Limits, RequestError
-from predictor.tensors.specs import TensorSpec
+from predictor.serving import bounded_json, tensors
+from predictor.serving.calls import Call, Output, Parameters, Request
+from predictor.serving.protocol import MAX_ENTRIES, Buffer, Limits, RequestError
+from predictor.serving.tensors import WireTensor
 
 _JSON_NAMES: dict[type, str] = {list: "array", dict: "object", str: "string"}
+_dumps = functools.partial(orjson.dumps, option=orjson.OPT_SERIALIZE_NUMPY)
 
 
-@dataclass
-class InferRequest:
-    id: str | None
-    feeds: dict[str, np.ndarray]
-    outputs: tuple[str, ...]
-    binary: set[str]  # The outputs to return as bytes.
-    seconds: float
-
-
-def parse(
-    body: bytes, json_length: int, inputs: Sequence[TensorSpec], outputs: Sequence[TensorSpec], limits: Limits
-) -> InferRequest:
+def parse(body: bytes | bytearray, json_length: int) -> Request:
     if json_length > len(body):
         raise RequestError(f"Inference-Header-Content-Length is {json_length}, but the body has {len(body)} bytes.")
-    view = memoryview(body)
-    try:
-        request = orjson.loads(view[:json_length])  # It refuses nesting past 1024 levels as it reads.
-    except orjson.JSONDecodeError as error:
-        raise RequestError(f"The body is not valid JSON: {error}") from None
-    parameters = _parameters(request, "The request")
-    given, wanted = _field(request, "inputs", list, None), _field(request, "outputs", list, [])
-    feeds, rest = [], view[json_length:]
-    for item in given:
-        size = _parameters(item, "An input").get("binary_data_size")
-        shape = item.get("shape")
-        spec = protocol.check_header(inputs, item.get("name"), item.get("datatype"), shape, limits)
+    request, long_arrays = bounded_json.loads_request(body, json_length)
+    parameters = parameters_of(request, "The request")
+    inputs, rest = [], memoryview(body)[json_length:]
+    for item in _entries(request, "inputs", None):
+        own = parameters_of(item, "An input")
+        name, shape, size = _field(item, "name", str), item.get("shape"), own.get("binary_data_size")
+        data: Any
         if size is None:
-            array = protocol.from_elements(spec, shape, _flattened(_field(item, "data", list, None), shape))
+            numbers = long_arrays.get(item["data"]) if isinstance(item.get("data"), str) else None
+            data = functools.partial(numbers.pieces if numbers else functools.partial(_pieces, item), shape)
         elif type(size) is int and 0 <= size <= len(rest):
-            array, rest = protocol.from_bytes(spec, shape, rest[:size]), rest[size:]
+            data, rest = rest[:size], rest[size:]
         else:
-            raise RequestError(
-                f"binary_data_size of {spec.name!r} must be from 0 to the {len(rest)} bytes that are left."
-            )
-        feeds.append((spec.name, array))
-        if len(feeds) > len(inputs):
-            break
-    protocol.check_names([name for name, _ in feeds], inputs)
+            raise RequestError(f"binary_data_size of {name!r} must be from 0 to the {len(rest)} bytes that are left.")
+        inputs.append(WireTensor(name, _field(item, "datatype", str), shape, own, data))
     if rest:
         raise RequestError(f"{len(rest)} bytes are left after the last binary input.")
-    all_binary = parameters.get("binary_data_output", False)
-    choices = [_parameters(item, "An output").get("binary_data", all_binary) for item in wanted]
-    names = protocol.check_outputs([item.get("name") for item in wanted], outputs)
-    binary = {item["name"] for item, is_binary in zip(wanted, choices) if is_binary}
-    seconds = protocol.time_limit(parameters.get("timeout", 0), limits)
-    identifier = request.get("id") and _field(request, "id", str, None)
-    return InferRequest(identifier, dict(feeds), names, set(names) if all_binary and not wanted else binary, seconds)
+    outputs = {}
+    for item in _entries(request, "outputs", []):
+        own = parameters_of(item, "An output")
+        outputs[_field(item, "name", str)] = own
+    return Request(_field(request, "id", str) if request.get("id") else "", parameters, inputs, outputs)
 
 
-def render(model: str, version: str, request: InferRequest, results: Sequence[np.ndarray]) -> list[bytes | memoryview]:
+def render(about: dict[str, str], call: Call, outputs: Sequence[Output], limits: Limits) -> list[Buffer]:
     """The JSON part, then each binary tensor."""
-    outputs, buffers = [], []
-    for name, array in zip(request.outputs, results):
-        output: dict[str, Any] = {"name": name, "datatype": protocol.DATATYPES[array.dtype], "shape": array.shape}
-        outputs.append(output)
-        if name in request.binary:
-            buffers.append(protocol.to_bytes(array))
-            output["parameters"] = {"binary_data_size": len(buffers[-1])}
-        else:
-            output["data"] = _as_json(array.ravel())
-    response = {"model_name": model, "model_version": version, "outputs": outputs} | (
-        {"id": request.id} if request.id else {}
-    )
-    return [orjson.dumps(response, option=orjson.OPT_SERIALIZE_NUMPY), *buffers]
+    buffers = {output.name: tensors.to_bytes(output.array) for output in outputs if output.name in call.binary}
+    text = bytearray()
+    for piece in _json_pieces(about | ({"id": call.id} if call.id else {}), outputs, buffers):
+        text += piece
+        limits.check_response(len(text))
+    return [text, *buffers.values()]
+
+
+def parameters_of(owner: Any, what: str) -> Parameters:
+    if not isinstance(owner, dict):
+        raise RequestError(f"{what} must be a JSON object.")
+    return _field(owner, "parameters", dict, {})
+
+
+def _json_pieces(about: dict[str, str], outputs: Sequence[Output], buffers: dict[str, Buffer]) -> Iterator[bytes]:
+    """Each object is written without its closing brace, and its long member after it."""
+    yield _dumps(about)[:-1] + b',"outputs":['
+    for position, output in enumerate(outputs):
+        is_binary = output.name in buffers
+        parameters = output.parameters | ({"binary_data_size": len(buffers[output.name])} if is_binary else {})
+        yield b"," * bool(position) + _dumps(output.header | ({"parameters": parameters} if parameters else {}))[:-1]
+        if not is_binary:
+            yield b',"data":['
+            for index, piece in enumerate(tensors.in_pieces(output.array.ravel())):
+                yield b"," * bool(index) + _dumps(_as_json(piece))[1:-1]
+            yield b"]"
+        yield b"}"
+    yield b"]}"
 
 
 def _as_json(flat: np.ndarray) -> Any:
     flat = flat.astype(np.float32) if flat.dtype.name == "bfloat16" else flat
     if flat.dtype.kind == "O":
-        return flat.tolist()
-    # orjson would write null for NaN and both infinities alike.
-    return flat if np.isfinite(flat).all() else orjson.Fragment(json.dumps(flat.tolist()))
+        return list(map(tensors.as_text, flat))
+    if np.isfinite(flat).all():
+        return flat
+    values = flat.astype(object)
+    for spelling, is_such in tensors.NOT_FINITE.items():
+        values[is_such(flat)] = spelling
+    return values.tolist()
 
 
-def _field(owner: dict[str, Any], name: str, kind: type, default: Any) -> Any:
+def _field(owner: Any, name: str, kind: type, default: Any = None) -> Any:
     value = default if owner.get(name) is None else owner[name]
     if not isinstance(value, kind):
         raise RequestError(f'"{name}" must be a JSON {_JSON_NAMES[kind]}.')
     return value
 
 
-def _parameters(owner: Any, what: str) -> dict[str, Any]:
-    if not isinstance(owner, dict):
-        raise RequestError(f"{what} must be a JSON object.")
-    parameters = _field(owner, "parameters", dict, {})
-    protocol.check_parameters(parameters)
-    return parameters
+def _entries(request: dict[str, Any], name: str, default: Any) -> list[Any]:
+    if len(entries := _field(request, name, list, default)) > MAX_ENTRIES:
+        raise RequestError(f"The request is past the limit of {MAX_ENTRIES} {name}.", 413)
+    return entries
 
 
-def _flattened(data: list[Any], shape: list[int]) -> list[Any]:
+def _pieces(tensor: dict[str, Any], shape: list[int]) -> Iterator[list[Any]]:
     """Data is flat, or nested as its shape says."""
-    if len(shape) < 2 or not data or type(data[0]) is not list:
-        return data
-    data = [data]
-    for size in shape:
-        if not all(type(row) is list and len(row) == size for row in data):
-            raise RequestError(f"The data is nested, but not as its shape {shape} says.")
-        data = list(itertools.chain.from_iterable(data))
-    return data
+    data = _field(tensor, "data", list)
+    if len(shape) > 1 and data and type(data[0]) is list:
+        data = [data]
+        for size in shape:
+            if not all(type(row) is list and len(row) == size for row in data):
+                raise RequestError(f"The data is nested, but not as its shape {shape} says.")
+            data = list(itertools.chain.from_iterable(data))
+    return tensors.in_pieces(data)

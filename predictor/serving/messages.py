@@ -6,11 +6,13 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 
-# Fields in the order of their numbers, from 1. A star marks a repeated one. On the wire, a map is a list of entries.
+from predictor.serving.telemetry import STAGES
+
+# Each field has the next number, from 1, unless it gives its own. A star marks a repeated one. On the wire, a map is
+# a list of entries. An enum is its number.
 _MESSAGES = {
     "Empty": "",
-    "ServerLiveResponse": "bool live",
-    "ReadyResponse": "bool ready",
+    "Answer": "bool yes",
     "ServerMetadataResponse": "string name, string version, string* extensions",
     "ModelRequest": "string name, string version",
     "TensorMetadata": "string name, string datatype, int64* shape",
@@ -26,6 +28,24 @@ _MESSAGES = {
     "RequestedOutput* outputs, bytes* raw_input_contents",
     "ModelInferResponse": "string model_name, string model_version, string id, Entry* parameters, Tensor* outputs, "
     "bytes* raw_output_contents",
+    "InputConfig": "string name, int32 data_type, int64* dims 4, bool optional 8",
+    "OutputConfig": "string name, int32 data_type, int64* dims",
+    "InstanceGroup": "string name, int32 count",
+    "ModelConfig": "string name, string platform, int32 max_batch_size 4, InputConfig* input, OutputConfig* output, "
+    "InstanceGroup* instance_group, Empty dynamic_batching 11, string backend 17",
+    "ModelConfigResponse": "ModelConfig config",
+    "Duration": "uint64 count, uint64 ns",
+    "Durations": ", ".join(f"Duration {stage}" for stage in STAGES),
+    "ModelStatistics": "string name, string version, uint64 last_inference, uint64 inference_count, "
+    "uint64 execution_count, Durations inference_stats, Empty* batch_stats",
+    "ModelStatisticsResponse": "ModelStatistics* model_stats",
+    "RepositoryIndexRequest": "string repository_name, bool ready",
+    "ModelIndex": "string name, string version, string state, string reason",
+    "RepositoryIndexResponse": "ModelIndex* models",
+    "Key": "string key",
+    "RepositoryModelRequest": "string repository_name, string model_name, Key* parameters",
+    "HealthCheckRequest": "string service",
+    "HealthCheckResponse": "int32 status",
 }
 
 
@@ -34,9 +54,15 @@ def _build() -> dict[str, Any]:
     kinds = descriptor_pb2.FieldDescriptorProto
     for name, fields in _MESSAGES.items():
         message = file.message_type.add(name=name)
-        for number, (kind, field_name) in enumerate((text.split() for text in fields.split(",") if text), 1):
+        if name == "Parameter":
+            message.oneof_decl.add(name="choice")
+        number = 0
+        for kind, field_name, *own_number in (text.split() for text in fields.split(",") if text):
+            number = int(own_number[0]) if own_number else number + 1
             label = kinds.LABEL_REPEATED if kind.endswith("*") else kinds.LABEL_OPTIONAL
             field = message.field.add(name=field_name, number=number, label=label)
+            if name == "Parameter":  # It holds one of its fields, and a 0 must still say which.
+                field.oneof_index = 0
             if (kind := kind.rstrip("*")) in _MESSAGES:
                 field.type, field.type_name = kinds.TYPE_MESSAGE, f".{kind}"
             else:

@@ -1,121 +1,170 @@
-"""The protocol over gRPC."""
+"""The protocol over gRPC, and gRPC's own health service."""
 
 from __future__ import annotations
 
+import asyncio
+import contextlib
+import functools
+import inspect
 from collections.abc import Awaitable, Callable
 from typing import Any
 
 import grpc
-import numpy as np
-from google.protobuf.message import DecodeError
 
-from predictor.serving import protocol
+from predictor.engines.memory import resident_bytes
+from predictor.serving import descriptions, rpc_codec
+from predictor.serving.budget import Hold
 from predictor.serving.messages import MESSAGES
 from predictor.serving.protocol import RequestError
-from predictor.serving.served import Served
-from predictor.serving.service import SERVER_METADATA, Service
+from predictor.serving.service import Service, as_refusal
 
+_INFERENCE, _HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
+_OPEN_METHODS = ("ServerLive", "ServerReady", "Check", "Watch")  # Orchestrators probe these without credentials.
 _CODES = {
     400: grpc.StatusCode.INVALID_ARGUMENT,
     401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
     404: grpc.StatusCode.NOT_FOUND,
+    408: grpc.StatusCode.DEADLINE_EXCEEDED,
     413: grpc.StatusCode.RESOURCE_EXHAUSTED,
     500: grpc.StatusCode.INTERNAL,
     503: grpc.StatusCode.UNAVAILABLE,
     504: grpc.StatusCode.DEADLINE_EXCEEDED,
 }
-_CONTENTS = {
-    "BOOL": "bools", "INT8": "ints", "INT16": "ints", "INT32": "ints", "INT64": "int64s", "UINT8": "uints",
-    "UINT16": "uints", "UINT32": "uints", "UINT64": "uint64s", "FP32": "floats", "FP64": "doubles", "BYTES": "strings",
-}  # fmt: skip
+_SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
+_WATCH_SECONDS = 0.5
+_TURN_SECONDS = 0.005
+_CHECK_SECONDS = 0.05
+
+Method = Callable[[Any, Hold], Awaitable[None]]
 
 
 class GrpcService:
+    """Every method is declared as a stream, which is the same on the wire. For a unary one, gRPC would read the
+    message before its token is checked, and would wait for the client with no limit, both to read and to write.
+    """
+
     def __init__(self, service: Service) -> None:
         self._service = service
+        self._turn_to_read = asyncio.Lock()
 
-    def handler(self) -> grpc.GenericRpcHandler:
-        methods = {
-            "ServerLive": (self._live, "Empty", "ServerLiveResponse"),
-            "ServerReady": (self._ready, "Empty", "ReadyResponse"),
-            "ServerMetadata": (self._server_metadata, "Empty", "ServerMetadataResponse"),
-            "ModelReady": (self._model_ready, "ModelRequest", "ReadyResponse"),
-            "ModelMetadata": (self._model_metadata, "ModelRequest", "ModelMetadataResponse"),
-            "ModelInfer": (self._infer, "ModelInferRequest", "ModelInferResponse"),
+    def handlers(self) -> list[grpc.GenericRpcHandler]:
+        service, simple = self._service, functools.partial(functools.partial, self._simple)
+        inference: dict[str, Method] = {
+            "ServerLive": simple("", "Answer", lambda _: {"yes": True}),
+            "ServerReady": simple("", "Answer", lambda _: {"yes": service.is_ready}),
+            "ServerMetadata": simple("", "ServerMetadataResponse", lambda _: descriptions.SERVER_METADATA),
+            "ModelReady": simple("ModelRequest", "Answer", lambda r: {"yes": self._status(r.name, r.version) == 200}),
+            "ModelMetadata": simple(
+                "ModelRequest", "ModelMetadataResponse", lambda r: service.metadata(r.name, r.version)
+            ),
+            "ModelStatistics": simple(
+                "ModelRequest", "ModelStatisticsResponse", lambda r: service.statistics(r.name, r.version)
+            ),
+            "ModelConfig": simple("ModelRequest", "ModelConfigResponse", self._configuration),
+            "RepositoryIndex": simple("RepositoryIndexRequest", "RepositoryIndexResponse", self._index),
+            "RepositoryModelLoad": simple("RepositoryModelRequest", "Empty", lambda r: self._control(r, True)),
+            "RepositoryModelUnload": simple("RepositoryModelRequest", "Empty", lambda r: self._control(r, False)),
+            "ModelInfer": self._infer,
         }
-        handlers = {
-            name: self._method(*parts, is_open=name in ("ServerLive", "ServerReady")) for name, parts in methods.items()
+        health: dict[str, Method] = {
+            "Check": simple("HealthCheckRequest", "HealthCheckResponse", self._check),
+            "Watch": self._watch,
         }
-        return grpc.method_handlers_generic_handler("inference.GRPCInferenceService", handlers)
+        return [
+            grpc.method_handlers_generic_handler(name, {key: self._guarded(key, x) for key, x in methods.items()})
+            for name, methods in ((_INFERENCE, inference), (_HEALTH, health))
+        ]
 
-    def _method(self, answer: Callable[[Any, int], Awaitable[Any]], takes: str, gives: str, is_open: bool) -> Any:
-        async def call(data: bytes, context: Any) -> bytes:
+    def _guarded(self, name: str, method: Method) -> grpc.RpcMethodHandler:
+        async def call(_: Any, context: Any) -> None:
             try:
-                if not is_open:
-                    self._service.authorize(dict(context.invocation_metadata()).get("authorization", "").encode())
-                return MESSAGES[gives](**await answer(MESSAGES[takes].FromString(data), len(data))).SerializeToString()
-            except DecodeError:
-                refusal = RequestError(f"The message is not a valid {takes}.")
-            except RequestError as error:
-                refusal = error
-            return await context.abort(_CODES[refusal.status], str(refusal))
+                if name not in _OPEN_METHODS:
+                    self._service.authorize(dict(context.invocation_metadata()).get("authorization", ""))
+                with Hold(self._service.budget) as hold:
+                    return await method(context, hold)
+            except Exception as error:
+                refusal = as_refusal(error)
+            await context.abort(_CODES[refusal.status], str(refusal))
 
-        return grpc.unary_unary_rpc_method_handler(call)
+        return grpc.stream_stream_rpc_method_handler(call)
 
-    async def _live(self, request: Any, size: int) -> dict[str, Any]:
-        return {"live": True}
+    async def _simple(self, takes: str, gives: str, answer: Callable[[Any], Any], context: Any, hold: Hold) -> None:
+        fields = answer(takes and await self._read(takes, context, hold))
+        fields = await fields if inspect.isawaitable(fields) else fields
+        await self._write(MESSAGES[gives](**fields).SerializeToString(), context, hold)
 
-    async def _ready(self, request: Any, size: int) -> dict[str, Any]:
-        return {"ready": self._service.is_ready}
-
-    async def _server_metadata(self, request: Any, size: int) -> dict[str, Any]:
-        return SERVER_METADATA
-
-    async def _model_ready(self, request: Any, size: int) -> dict[str, Any]:
-        try:
-            return {"ready": bool(self._service.find(request.name, request.version))}
-        except RequestError:
-            return {"ready": False}
-
-    async def _model_metadata(self, request: Any, size: int) -> dict[str, Any]:
-        return self._service.metadata(request.name, request.version)
-
-    async def _infer(self, request: Any, size: int) -> dict[str, Any]:
+    async def _infer(self, context: Any, hold: Hold) -> None:
         """gRPC itself cancels this when the client's deadline passes or it hangs up."""
-        with self._service.admitted(request.model_name, request.model_version, size) as model:
-            owners = (request, *request.inputs, *request.outputs)
-            protocol.check_parameters(entry.key for owner in owners for entry in owner.parameters)
-            timeouts = (e.value.int64_param or e.value.uint64_param for e in request.parameters if e.key == "timeout")
-            seconds = protocol.time_limit(next(timeouts, 0), self._service.limits)
-            names = protocol.check_outputs([output.name for output in request.outputs], model.outputs)
-            results = await model.scheduler.infer(self._feeds(request, model), names, seconds)
-        return {
-            "model_name": model.name,
-            "model_version": model.version,
-            "id": request.id,
-            "outputs": [
-                {"name": n, "datatype": protocol.DATATYPES[x.dtype], "shape": x.shape} for n, x in zip(names, results)
-            ],
-            "raw_output_contents": [bytes(protocol.to_bytes(array)) for array in results],
-        }
+        service, message = self._service, await self._read("ModelInferRequest", context, hold)
+        with service.admitted(message.model_name, message.model_version) as model:
+            call = await service.compute(hold.size, lambda: model.signature.call_for(rpc_codec.request_from(message)))
+            message, call.binary = None, frozenset()  # Only what the call needs of it stays in memory.
+            (response,) = await service.answer(model, call, hold, rpc_codec.render)
+            await self._write(bytes(response), context, hold)
 
-    def _feeds(self, request: Any, model: Served) -> dict[str, np.ndarray]:
-        protocol.check_names([tensor.name for tensor in request.inputs], model.inputs)
-        raw = request.raw_input_contents
-        if raw and len(raw) != len(request.inputs):
-            raise RequestError(f"raw_input_contents has {len(raw)} entries for {len(request.inputs)} inputs.")
-        feeds = {}
-        for index, tensor in enumerate(request.inputs):
-            shape = list(tensor.shape[: protocol.MAX_RANK + 1])
-            spec = protocol.check_header(model.inputs, tensor.name, tensor.datatype, shape, self._service.limits)
-            if raw:
-                feeds[spec.name] = protocol.from_bytes(spec, shape, raw[index])
-            elif tensor.datatype not in _CONTENTS:
-                raise RequestError(f"{tensor.datatype} can be sent only in raw_input_contents.")
-            else:
-                items = getattr(tensor.contents, _CONTENTS[tensor.datatype])
-                is_text = tensor.datatype == "BYTES" and len(items) <= protocol.MAX_STRINGS
-                feeds[spec.name] = protocol.from_elements(
-                    spec, shape, [protocol.decoded(spec, x) for x in items] if is_text else items
-                )
-        return feeds
+    def _configuration(self, request: Any) -> dict[str, Any]:
+        model = self._service.models.find(request.name, request.version)
+        return rpc_codec.configuration(descriptions.configuration(model))
+
+    async def _index(self, request: Any) -> dict[str, Any]:
+        return {"models": await self._service.models.index(request.ready)}
+
+    async def _control(self, request: Any, load: bool) -> dict[str, Any]:
+        await self._service.control(request.model_name, load, (entry.key for entry in request.parameters))
+        return {}
+
+    def _status(self, name: str, version: str) -> int:
+        try:
+            self._service.models.check_ready(name, version)
+        except RequestError as error:
+            return error.status
+        return 200
+
+    def _health(self, name: str) -> int:
+        if name not in ("", _INFERENCE):
+            return _SERVICE_UNKNOWN
+        return _SERVING if self._service.is_ready else _NOT_SERVING
+
+    def _check(self, request: Any) -> dict[str, Any]:
+        if (status := self._health(request.service)) == _SERVICE_UNKNOWN:
+            raise RequestError(f"The only service is {_INFERENCE}.", 404)
+        return {"status": status}
+
+    async def _watch(self, context: Any, hold: Hold) -> None:
+        name, told = (await self._read("HealthCheckRequest", context, hold)).service[:100], None
+        hold.resize(0)
+        while True:
+            if (status := self._health(name)) != told:
+                await self._write(MESSAGES["HealthCheckResponse"](status=status).SerializeToString(), context, hold)
+                told = status
+            if self._service.is_draining:
+                return
+            await asyncio.sleep(_WATCH_SECONDS)
+
+    async def _read(self, kind: str, context: Any, hold: Hold) -> Any:
+        async with hold.transfer():
+            data = await self._receive(context)
+        if data is grpc.aio.EOF:
+            raise RequestError(f"The call brought no {kind} of at most {self._service.limits.body_bytes} bytes.")
+        hold.resize(len(data))
+        return await self._service.compute(len(data), lambda: rpc_codec.parse(kind, data, self._service.limits))
+
+    async def _receive(self, context: Any) -> Any:
+        """gRPC shows us no byte of a message until it is whole and inflated, so two rules stand in for counting."""
+        with contextlib.ExitStack() as stack:
+            async with self._turn_to_read:  # 1. Those that have arrived already are inflated one at a time.
+                stack.callback((reading := asyncio.ensure_future(context.read())).cancel)
+                await asyncio.wait([reading], timeout=_TURN_SECONDS)
+            before = None
+            while not reading.done():  # 2. One that is arriving is refused if meanwhile the process grows too much.
+                with contextlib.suppress(OSError):
+                    before = before or resident_bytes()
+                    if resident_bytes() - before > self._service.limits.held_bytes:
+                        raise RequestError("The server holds as much data as it may. Try again shortly.", 503)
+                await asyncio.wait([reading], timeout=_CHECK_SECONDS)
+            return reading.result()
+
+    async def _write(self, data: bytes, context: Any, hold: Hold) -> None:
+        async with hold.transfer():
+            await context.write(data)

@@ -3,26 +3,32 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import ipaddress
 import logging
+import os
 import signal
 import socket
 import ssl
-from collections.abc import Iterator
+import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import grpc
-import uvicorn
 
-from predictor.serving.http import HttpApp
+from predictor.serving.connections import HttpServer
+from predictor.serving.protocol import GREETING_SECONDS, IDLE_CONNECTION_SECONDS
 from predictor.serving.rpc import GrpcService
 from predictor.serving.service import Service
 from predictor.serving.telemetry import JsonHandler, log
 
-_MAX_CONNECTIONS = 2048
+if sys.platform == "win32":
+    from asyncio import run
+else:
+    from uvloop import run
+
+_MAX_CONNECTIONS = 1024
+_MAX_STREAMS = 256  # Calls at once on one gRPC connection.
 
 
 @dataclass(frozen=True)
@@ -37,77 +43,76 @@ class Network:
     def addresses(self) -> list[Any]:
         return socket.getaddrinfo(self.host or None, self.port, type=socket.SOCK_STREAM, flags=socket.AI_PASSIVE)
 
+    def tls(self) -> ssl.SSLContext | None:
+        if not self.certificate:
+            return None
+        context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH, cafile=self.client_ca)
+        context.verify_mode = ssl.CERT_REQUIRED if self.client_ca else ssl.CERT_NONE
+        context.load_cert_chain(self.certificate, self.key)
+        return context
+
     @property
     def is_loopback(self) -> bool:
         return all(ipaddress.ip_address(address[4][0]).is_loopback for address in self.addresses())
 
 
-class _Http(uvicorn.Server):
-    @contextlib.contextmanager
-    def capture_signals(self) -> Iterator[None]:
-        yield  # They stop gRPC too, so they are ours to handle.
-
-
 def serve(service: Service, network: Network) -> None:
-    """Until SIGTERM or Ctrl-C, which let accepted requests finish. SIGHUP reloads the models."""
+    """Until SIGTERM or Ctrl-C, which let accepted requests finish. SIGHUP reloads the models that have changed."""
     logging.basicConfig(level=logging.WARNING, handlers=[JsonHandler()], format="%(message)s", force=True)
-    config = uvicorn.Config(
-        HttpApp(service),
-        interface="asgi3",
-        lifespan="off",
-        ws="none",
-        log_config=None,
-        access_log=False,
-        server_header=False,
-        proxy_headers=False,
-        limit_concurrency=_MAX_CONNECTIONS,
-        timeout_keep_alive=75,
-        timeout_graceful_shutdown=int(service.limits.seconds) + 1,
-        ssl_certfile=network.certificate,
-        ssl_keyfile=network.key,
-        ssl_ca_certs=network.client_ca and str(network.client_ca),
-        ssl_cert_reqs=ssl.CERT_REQUIRED if network.client_ca else ssl.CERT_NONE,
-    )
-    config.load()
-    with asyncio.Runner(loop_factory=config.get_loop_factory()) as runner:
-        runner.run(_run(service, network, _Http(config)))
+    run(_run(service, network))
 
 
-async def _run(service: Service, network: Network, http: _Http) -> None:
+async def _run(service: Service, network: Network) -> None:
+    loop, stopping, reloading = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
+    # Connections must leave file descriptors for everything else.
+    files = os.sysconf("SC_OPEN_MAX") if hasattr(os, "sysconf") else 8 * _MAX_CONNECTIONS
     family, *_, address = network.addresses()[0]
-    listener = socket.create_server(address[:2], family=family, backlog=_MAX_CONNECTIONS)
-    rpc, rpc_port = _grpc_server(service, network, str(address[0]))
+    tls, http = network.tls(), HttpServer(service, min(_MAX_CONNECTIONS, files // 2))
+    listener = await loop.create_server(
+        http,
+        sock=socket.create_server(address[:2], family=family),
+        backlog=2 * _MAX_CONNECTIONS,
+        ssl=tls,
+        ssl_handshake_timeout=GREETING_SECONDS if tls else None,
+    )
+    rpc, rpc_port = _grpc_server(service, network, str(address[0]), min(4 * _MAX_CONNECTIONS, files // 4))
     await rpc.start()
-    loop, tasks, stopping = asyncio.get_running_loop(), set(), asyncio.Event()
-
-    def reload() -> None:
-        tasks.add(task := asyncio.create_task(service.load()))
-        task.add_done_callback(tasks.discard)
-
-    for name, action in {"SIGTERM": stopping.set, "SIGINT": stopping.set, "SIGHUP": reload}.items():
+    for name, event in {"SIGTERM": stopping, "SIGINT": stopping, "SIGHUP": reloading}.items():
         if hasattr(signal, name):
-            signal.signal(getattr(signal, name), lambda *_, action=action: loop.call_soon_threadsafe(action))
-    serving, stop = asyncio.create_task(http.serve([listener])), asyncio.create_task(stopping.wait())
-    log("listening", host=address[0], port=listener.getsockname()[1], grpc_port=rpc_port, tls=bool(network.certificate))
+            signal.signal(getattr(signal, name), lambda *_, event=event: loop.call_soon_threadsafe(event.set))
+    log("listening", host=address[0], port=listener.sockets[0].getsockname()[1], grpc_port=rpc_port, tls=bool(tls))
+    tasks = [asyncio.create_task(_keep_loaded(service, reloading)), asyncio.create_task(stopping.wait())]
     try:
-        await asyncio.wait([loading := asyncio.create_task(service.load()), stop], return_when=asyncio.FIRST_COMPLETED)
-        if loading.done():
-            loading.result()
-            log("ready")
-        await asyncio.wait([serving, stop], return_when=asyncio.FIRST_COMPLETED)
+        await next(asyncio.as_completed(tasks))
     finally:
         log("draining")
-        service.is_draining = http.should_exit = True
-        await asyncio.gather(serving, rpc.stop(service.limits.seconds))
-        service.close()
+        listener.close()
+        await asyncio.gather(service.drain(), rpc.stop(service.limits.seconds))
+        http.pre_shutdown()
+        await http.shutdown(1)
+        for model in service.models:
+            model.scheduler.retire()
 
 
-def _grpc_server(service: Service, network: Network, host: str) -> tuple[grpc.aio.Server, int | None]:
-    limits = service.limits
-    options = [("grpc.max_receive_message_length", limits.body_bytes), ("grpc.so_reuseport", 0)]
-    server = grpc.aio.server(
-        handlers=[GrpcService(service).handler()], options=options, maximum_concurrent_rpcs=4 * limits.queue
-    )
+async def _keep_loaded(service: Service, reloading: asyncio.Event) -> None:
+    await service.models.start(may_be_empty=service.model_control)
+    log("ready")
+    while await reloading.wait():
+        reloading.clear()
+        await service.models.reload()
+
+
+def _grpc_server(service: Service, network: Network, host: str, connections: int) -> tuple[grpc.aio.Server, int | None]:
+    options = {
+        "grpc.so_reuseport": 0,
+        "grpc.max_receive_message_length": service.limits.body_bytes,
+        "grpc.max_allowed_incoming_connections": connections,
+        "grpc.max_concurrent_streams": _MAX_STREAMS,
+        "grpc.server_handshake_timeout_ms": 1000 * GREETING_SECONDS,
+        "grpc.max_connection_idle_ms": 1000 * IDLE_CONNECTION_SECONDS,
+        "grpc.keepalive_time_ms": 1000 * IDLE_CONNECTION_SECONDS,
+    }
+    server = grpc.aio.server(handlers=GrpcService(service).handlers(), options=list(options.items()))
     port = (network.port and network.port + 1) if network.grpc_port is None else network.grpc_port
     target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     try:

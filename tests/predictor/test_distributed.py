@@ -13,12 +13,12 @@ from tests.oracle import export, floats
 
 pytestmark = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="needs the ray extra")
 JOB = """
-import json, os, pathlib, sys, urllib.request
+import json, os, pathlib, socket, subprocess, sys, time, urllib.request
 import numpy as np, ray
 from ray import serve
 from ray.cluster_utils import Cluster
 from predictor import AnalysisConfig
-from predictor.distributed import BatchPredictor, deployment, ship
+from predictor.distributed import BatchPredictor, ship
 
 dense, detector, marker, port = sys.argv[1:]
 node = {"num_cpus": 3, "node_ip_address": "127.0.0.1", "object_store_memory": 10**8, "include_dashboard": False}
@@ -43,13 +43,37 @@ def run(model, rows, callable):
     found = found.take_all()
     return sorted((int(row["id"]), row["fetch_name_0"].tolist()) for row in found)
 
+DRIVER = f'''
+import ray
+from ray import serve
+from predictor import AnalysisConfig
+from predictor.distributed import deployment
+ray.init(address={cluster.address!r}, _node_ip_address="127.0.0.1", log_to_driver=False)
+serve.run(deployment({{"m": AnalysisConfig({dense!r})}}, health_check_period_s=0.5))
+'''
+
+def served():
+    body = {"inputs": [{"name": "x0", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}]}
+    for _ in range(120):
+        try:
+            url = f"http://127.0.0.1:{port}/v2/models/m/infer"
+            return json.load(urllib.request.urlopen(url, json.dumps(body).encode(), 30))
+        except urllib.error.HTTPError:
+            time.sleep(0.5)
+
 try:
     found = {"dense": run(dense, 200, DiesOnce), "detector": run(detector, 16, BatchPredictor)}
     serve.start(http_options={"host": "127.0.0.1", "port": int(port)}, proxy_location="HeadOnly")
-    serve.run(deployment({"m": AnalysisConfig(dense)}, num_replicas=2))
-    body = {"inputs": [{"name": "x0", "datatype": "FP32", "shape": [1, 4], "data": [1, 2, 3, 4]}]}
-    url = f"http://127.0.0.1:{port}/v2/models/m/infer"
-    found["served"] = json.load(urllib.request.urlopen(url, json.dumps(body).encode()))
+    subprocess.run([sys.executable, "-c", DRIVER], check=True)
+    (replica,) = [x for x in ray.util.list_named_actors(all_namespaces=True) if "SERVE_REPLICA" in x["name"]]
+    ray.kill(ray.get_actor(**replica))
+    served()
+    silent = [socket.create_connection(("127.0.0.1", int(port))) for _ in range(20)]
+    for connection in silent:
+        connection.sendall(b"POST /v2/models/m/infer HTTP/1.1\\r\\nHost: x\\r\\nTransfer-Encoding: chunked\\r\\n\\r\\n")
+    found["served"] = served()
+    for connection in silent:
+        connection.close()
     print("RESULT" + json.dumps(found))
 finally:
     serve.shutdown()
@@ -58,7 +82,7 @@ finally:
 """
 
 
-def test_a_job_loses_no_row_to_a_killed_worker_and_a_deployment_answers(dense, tmp_path):
+def test_a_job_loses_no_row_to_a_killed_worker_and_a_deployment_outlives_its_driver(dense, tmp_path):
     detector = export(tmp_path, lambda x: x[x > 0], floats(2, 4))
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

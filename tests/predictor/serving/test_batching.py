@@ -1,4 +1,5 @@
 import asyncio
+import functools
 import threading
 
 import numpy as np
@@ -13,9 +14,14 @@ import orjson
 from predictor import AnalysisConfig
 from predictor.batching import is_proved, probes_agree
 from predictor.serving import http_codec, served
+from predictor.serving.calls import Call, Request, Signature
 from predictor.serving.protocol import Limits, RequestError
+from predictor.serving.repository import ModelEntry
+from predictor.serving.runner import Runner
 from predictor.serving.scheduler import Scheduler
 from predictor.serving.telemetry import Metrics, ModelMetrics
+from predictor.serving.tensors import WireTensor
+from predictor.sharing import SharedEngines
 from predictor.tensors.specs import TensorSpec
 from tests.models import load, onnx_model
 from tests.oracle import export, floats, ints, weight
@@ -29,10 +35,11 @@ def outcomes_of_a_burst(model, requests):
     model.engine.after_run.append(lambda feeds: (released.wait(), runs.append(len(feeds["x0"]))))
 
     async def main():
-        scheduler = Scheduler(model, 1, True, Limits(), ModelMetrics(Metrics(), "m"))
+        runner = functools.partial(Runner, model, None, None, SharedEngines(model.settings, print), Limits())
+        scheduler = Scheduler(runner, 1, True, Limits(), ModelMetrics(Metrics(), "m"))
         names, tasks = tuple(model.get_output_names()), []
         for x in requests:
-            tasks.append(asyncio.create_task(scheduler.infer({"x0": x}, names, 30)))
+            tasks.append(asyncio.create_task(scheduler.infer(Call({"x0": x}, names, 30, may_share_a_run=True))))
             await asyncio.sleep(0.05 if len(tasks) == 1 else 0)
         released.set()
         outcomes = await asyncio.gather(*tasks, return_exceptions=True)
@@ -71,8 +78,18 @@ def test_rows_that_do_not_line_up_go_to_no_other_caller(tmp_path):
         np.testing.assert_array_equal(found, x[x > 0])
 
 
+def test_lod_and_undeclared_sizes_never_share_a_run():
+    specs = [TensorSpec("x", np.dtype("f"), (None, 2), loose_axes=(1,))]
+
+    def may_share(shape, **parameters):
+        tensor = WireTensor("x", "FP32", shape, parameters, np.zeros(shape, "f").tobytes())
+        return Signature(specs, specs, Limits()).call_for(Request("", {}, [tensor], {})).may_share_a_run
+
+    assert [may_share([3, 2]), may_share([3, 2], lod="[[0, 1, 3]]"), may_share([3, 5])] == [True, False, False]
+
+
 def batches(graph):
-    model = served.load(AnalysisConfig(graph), "1", 1, Limits(), ModelMetrics(Metrics(), "m"))
+    model = served.load(ModelEntry(model="m", workers=1), lambda _: AnalysisConfig(graph), ModelMetrics(Metrics(), "m"))
     model.scheduler.retire()
     return model.scheduler.batching
 
@@ -109,7 +126,7 @@ JSON = st.recursive(
     max_leaves=6,
 )
 PARAMETERS = JSON | st.dictionaries(
-    st.sampled_from(["binary_data_size", "binary_data", "timeout"]), JSON | st.integers(0, 9)
+    st.sampled_from(["binary_data_size", "binary_data", "timeout", "lod", "classification"]), JSON | st.integers(0, 9)
 )
 TENSOR = st.fixed_dictionaries(
     {"name": st.just("x") | JSON, "shape": st.lists(st.integers(0, 2), max_size=2) | JSON},
@@ -130,7 +147,7 @@ def test_any_request_is_read_or_refused_with_a_cause(kind, tensor, parameters, o
     for extra in ({}, {"parameters": parameters}, {"outputs": outputs}, {"id": outputs}):
         text = orjson.dumps({"inputs": [tensor | {"datatype": kind[0]}]} | extra)
         try:
-            parsed = http_codec.parse(text + tail, len(text), specs, specs, Limits())
+            parsed = Signature(specs, specs, Limits()).call_for(http_codec.parse(text + tail, len(text)))
             assert (list(parsed.feeds["x"].shape), parsed.feeds["x"].dtype) == (tensor["shape"], specs[0].dtype)
         except RequestError as error:
             assert error.status in (400, 413)

@@ -2,7 +2,6 @@
 
 import gzip
 import http.client
-import importlib
 import json
 import re
 import shutil
@@ -17,59 +16,11 @@ import paddle
 import psutil
 import pytest
 
-from tests.models import B, W, dense_answer, eventually, onnx_model, python
+from tests.models import B, W, dense_answer, eventually, python
 from tests.oracle import export, floats, weight
+from tests.predictor.serving.clients import Client, call, infer, request
 
 X, FOREVER = floats(2, 4), np.array(2**60)
-
-
-@pytest.fixture(scope="module")
-def server(start_server, dense, legacy_dense, counter, two_inputs, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("served")
-    (folder / "echo.onnx").write_bytes(onnx_model("(string[n] x) => (string[n] y) { y = StringConcat(x, x) }"))
-    models = [f"dense={dense}", f"dense:2={legacy_dense}", f"counter={counter}", f"pair={two_inputs}"]
-    with start_server(*models, f"echo={folder}", "--max-body-mb", 1, "--max-tensor-mb", 0.5, "--workers", 2) as running:
-        yield running
-
-
-def call(server, path, body=None, headers=None, connection=None):
-    connection = connection or http.client.HTTPConnection(server.http, timeout=60)
-    data = json.dumps(body) if isinstance(body, dict | list) else body
-    connection.request("GET" if body is None else "POST", path, data, headers or {})
-    response = connection.getresponse()
-    text = response.read()
-    connection.close()
-    return response.status, json.loads(text) if text[:1] == b"{" else text.decode()
-
-
-def request(**inputs):
-    names = {"float32": "FP32", "int64": "INT64"}
-    return {
-        "inputs": [
-            {"name": k, "datatype": names[x.dtype.name], "shape": x.shape, "data": x.ravel().tolist()}
-            for k, x in inputs.items()
-        ]
-    }
-
-
-def infer(server, model, **inputs):
-    status, reply = call(server, f"/v2/models/{model}/infer", request(**inputs))
-    return np.reshape(reply["outputs"][0]["data"], reply["outputs"][0]["shape"]) if status == 200 else status
-
-
-class Client:
-    def __init__(self, server, protocol, **options):
-        self.api = importlib.import_module(f"tritonclient.{protocol}")
-        self.raw = self.api.InferenceServerClient(getattr(server, protocol), **options)
-
-    def infer(self, model, inputs, **options):
-        from tritonclient.utils import np_to_triton_dtype
-
-        tensors = [
-            self.api.InferInput(k, x.shape, np_to_triton_dtype(x.dtype)).set_data_from_numpy(x)
-            for k, x in inputs.items()
-        ]
-        return self.raw.infer(model, tensors, **options)
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])
@@ -116,7 +67,9 @@ def test_json_nested_compressed_and_not_finite(server):
         server, "/v2/models/dense/infer", gzip.compress(json.dumps(body).encode()), {"Content-Encoding": "gzip"}
     )
     np.testing.assert_allclose(reply["outputs"][0]["data"], dense_answer(X).ravel(), atol=1e-5)
-    assert infer(server, "pair", x0=np.float32([[3e38]]), x1=np.float32([[-9]])) == -np.inf
+    body = request(x0=np.float32([[3e38, 0, 0, 2]]), x1=np.float32([[-9, 0, 1, 2]]))
+    body["inputs"][0]["data"][1:3] = ["NaN", "Infinity"]
+    assert call(server, "/v2/models/pair/infer", body)[1]["outputs"][0]["data"] == ["-Infinity", "NaN", "Infinity", 4]
 
 
 def changed(**fields):
@@ -131,6 +84,15 @@ def changed(**fields):
         ([], 400, "must be a JSON object"),
         ({}, 400, '"inputs" must be a JSON array'),
         ({"inputs": []}, 400, "each of the inputs"),
+        ('{"inputs":[{"name":' + "[" * 1000 + "]" * 1000 + "}]}", 400, "64 levels"),
+        (b"\xff\xd8\xff", 415, "takes only tensors"),
+        ("", 400, "no body"),
+        ("[" + "[]," * 200_000 + "[]]", 413, "opening brackets"),
+        ({"inputs": [{}] * 2000}, 413, "1024 inputs"),
+        (changed(name=["x0"]), 400, '"name" must be a JSON string'),
+        (changed(parameters={"lod": "[[0, 3]]"}), 400, "must end at 2"),
+        (changed(parameters={"lod": [0, 2]}), 400, "lod parameter"),
+        (changed() | {"parameters": {"sequence_id": 7}}, 400, "extension"),
         (changed(name="y"), 400, "no input 'y'"),
         (changed(shape=[2, 5]), 400, "size 4 on axis 1"),
         (changed(shape=[-2, 4]), 400, "none negative"),
@@ -150,6 +112,81 @@ def test_malformed_requests(server, body, status, cause):
     found, reply = call(server, "/v2/models/dense/infer", body)
     assert found == status
     assert cause in reply["error"]
+
+
+def test_harmless_parameters_and_a_byte_order_mark_are_no_error(server):
+    body = request(x0=X) | {"parameters": {"sequence_id": 0, "sequence_start": False, "priority": 1, "mine": "x"}}
+    _, reply = call(server, "/v2/models/dense/infer", json.dumps(body).encode("utf-8-sig"))
+    np.testing.assert_allclose(reply["outputs"][0]["data"], dense_answer(X).ravel(), atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("path", "body", "headers", "status", "cause"),
+    [
+        ("/v1/models/dense:predict", "{}", {}, 404, "no path '/v1/models/dense:predict'"),
+        ("/v2/health/alive", None, {}, 404, "no path"),
+        ("/metrics", "{}", {}, 405, "takes GET, not POST"),
+        ("/v2/repository/index", None, {}, 405, "takes POST, not GET"),
+        ("/v2/models/dense/versions/9", None, {}, 404, "versions ['1', '2']"),
+        ("/v2/models/dense/infer", "--x", {"Content-Type": "multipart/form-data; boundary=x"}, 415, "--data-binary"),
+        ("/v2/models/dense/infer", "{}", {"Content-Encoding": "br"}, 415, "gzip or deflate"),
+        ("/v2/repository/models/dense/unload", "", {}, 403, "--model-control"),
+    ],
+)
+def test_a_wrong_path_method_or_type_gets_its_true_cause(server, path, body, headers, status, cause):
+    found, reply = call(server, path, body, headers)
+    assert found == status
+    assert cause in reply["error"]
+
+
+@pytest.mark.parametrize("protocol", ["http", "grpc"])
+def test_configuration_statistics_and_classification(server, protocol):
+    client = Client(server, protocol)
+    assert client.ask("get_model_metadata", "dense")["platform"] == "onnx_onnxv1"
+    config = client.ask("get_model_config", "dense")
+    config = config.get("config", config)
+    (described,) = config["input"]
+    assert (config["max_batch_size"], described["data_type"], list(map(int, described["dims"]))) == (
+        8,
+        "TYPE_FP32",
+        [4],
+    )
+
+    def statistics():
+        (found,) = client.ask("get_inference_statistics", "dense", "1")["model_stats"]
+        return np.int64([found.get("inference_count", 0), found["inference_stats"]["success"].get("count", 0)])
+
+    before = statistics()
+    best = client.api.InferRequestedOutput("fetch_name_0", class_count=3)
+    classes = client.infer("dense", {"x0": X}, model_version="1", outputs=[best]).as_numpy("fetch_name_0")
+    scores, indices = np.float64([[text.split(b":") for text in row] for row in classes]).transpose(2, 0, 1)
+    np.testing.assert_array_equal(indices, np.argsort(-dense_answer(X))[:, :3])
+    np.testing.assert_allclose(scores, -np.sort(-dense_answer(X))[:, :3], atol=1e-5)
+    assert eventually(lambda: (statistics() - before).tolist() == [2, 1])
+
+
+def test_grpc_health(server):
+    import grpc
+
+    with grpc.insecure_channel(server.grpc) as channel:
+        check, serving = channel.unary_unary("/grpc.health.v1.Health/Check"), b"\x08\x01"
+        assert check(b"") == next(channel.unary_stream("/grpc.health.v1.Health/Watch")(b"")) == serving
+        with pytest.raises(grpc.RpcError, match="NOT_FOUND"):
+            check(b"\x0a\x01x")
+
+
+def test_lod_goes_in_and_comes_out(server):
+    import grpc
+    from tritonclient.grpc import service_pb2, service_pb2_grpc
+
+    _, reply = call(server, "/v2/models/dense/infer", changed(parameters={"lod": [[0, 1, 2]]}))
+    assert reply["outputs"][0]["parameters"] == {"lod": "[[0,1,2]]"}
+    tensor = {"name": "x0", "datatype": "FP32", "shape": X.shape, "parameters": {"lod": {"string_param": "[[0, 2]]"}}}
+    message = service_pb2.ModelInferRequest(model_name="dense", inputs=[tensor], raw_input_contents=[X.tobytes()])
+    with grpc.insecure_channel(server.grpc) as channel:
+        reply = service_pb2_grpc.GRPCInferenceServiceStub(channel).ModelInfer(message)
+    assert reply.outputs[0].parameters["lod"].string_param == "[[0,2]]"
+    np.testing.assert_allclose(np.frombuffer(reply.raw_output_contents[0], "f"), dense_answer(X).ravel(), atol=1e-5)
 
 
 def test_refusals_come_before_the_body_and_name_no_path(server):
@@ -175,6 +212,8 @@ def test_openapi_and_metrics(server):
         "batch_size",
         "request_seconds",
         "resident_memory",
+        'queue_depth{model="dense",version="2"} 0',
+        'model_info{backend="onnxruntime",model="dense",version="2"} 1',
     ):
         assert name in metrics
 
@@ -280,9 +319,9 @@ def test_a_token_and_tls(start_server, dense, tmp_path):
 
 
 def test_an_unverified_model_needs_samples(start_server, tmp_path):
-    picky = export(tmp_path / "picky", lambda x: paddle.sin(x).reshape([0, 7, 11]), floats(2, 77), dynamic="all")
+    picky = export(tmp_path / "picky", lambda x: paddle.sin(x).reshape([0, 7, 311]), floats(2, 2177), dynamic="all")
     refused = python("-m", "predictor", "serve", f"m={picky}", "--port", 0)
     assert (refused.returncode, "--samples" in refused.stderr) == (1, True)
-    np.save(tmp_path / "sample.npy", floats(1, 77))
+    np.save(tmp_path / "sample.npy", floats(1, 2177))
     with start_server(f"m={picky}", "--samples", f"m={tmp_path / 'sample.npy'}") as server:
-        assert infer(server, "m", x0=floats(3, 77)).shape == (3, 7, 11)
+        assert infer(server, "m", x0=floats(3, 2177)).shape == (3, 7, 311)
