@@ -349,6 +349,13 @@ def _pad(node: Operation, _: int) -> Sizes:
     return shape
 
 
+def _gather_nd(node: Operation, _: int) -> Sizes:
+    *outer, depth = node.shape(1)
+    if not isinstance(depth, int):
+        raise NotKnown
+    return [*outer, *node.shape()[node.attrs.get("batch_dims", 0) + depth :]]
+
+
 def _gather(node: Operation, _: int) -> Sizes:
     shape, (axis,) = node.shape(), node.axes(default=0)
     return [*shape[:axis], *node.shape(1), *shape[axis + 1 :]]
@@ -421,7 +428,7 @@ _SHAPES: dict[str, Callable[[Operation, int], Sizes]] = {
     "Transpose": lambda node, _: [node.shape()[axis] for axis in node.permutation()],
     "Tile": lambda node, _: [size * node.parts(1)[axis] for axis, size in enumerate(node.shape())],
     "ConstantOfShape": lambda node, _: node.parts(0),
-    "GatherElements": lambda node, _: node.shape(1),
+    "GatherElements": lambda node, _: node.shape(1), "GatherND": _gather_nd,
     "GridSample": lambda node, _: node.shape(0)[:2] + node.shape(1)[1:-1],
     "Reshape": _reshape, "Flatten": _flatten, "Unsqueeze": _unsqueeze, "Concat": _concat, "Split": _split,
     "Slice": _slice, "Pad": _pad, "Gather": _gather, "Expand": _expand, "Resize": _resize, "MatMul": _matmul,

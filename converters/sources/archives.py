@@ -68,7 +68,7 @@ def _extract(archive: Path, folder: Path) -> None:
     """Writes only plain files, so no link can lead a later one out of the folder."""
     total = 0
     try:
-        folder.mkdir(mode=0o755)
+        folder.mkdir(mode=0o700)
         for count, (name, size, open_member) in enumerate(_members(archive), 1):
             total += size
             if total > MAX_BYTES:
@@ -80,6 +80,7 @@ def _extract(archive: Path, folder: Path) -> None:
                 target.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
                 with content, target.open("wb") as file:
                     shutil.copyfileobj(content, file)
+                target.chmod(archive.stat().st_mode & 0o644 | 0o600)  # No easier to read than the archive.
     except _DAMAGE as error:
         raise ModelError(
             f"{archive} is damaged or cut short, or is no .tar or .zip ({error}). Download it again."

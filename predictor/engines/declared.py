@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+from converters.conversion import convert
+from converters.errors import ConversionError
+from converters.installed import lacking_to_run_paddle
 from converters.sources.files import OnnxSource
 from converters.worker.jobs import Job, run_job
 from predictor.engines.onnx_runtime import OrtEngine, explaining_failures
@@ -11,9 +14,14 @@ from predictor.tensors.specs import TensorSpec, from_signature
 
 def declared_inputs(settings: Settings) -> list[TensorSpec]:
     """Even if the model does not convert."""
-    source = settings.source
-    if not isinstance(source, OnnxSource):
-        signature = run_job(Job.READ_SIGNATURE, settings.conversion_options(), source)
-        return [spec.loosened() for spec in from_signature(signature["inputs"])]
-    with explaining_failures(source):
-        return OrtEngine(source.model, Settings(source, conversion=settings.conversion)).inputs
+    source, options = settings.source, settings.conversion_options()
+    plain = Settings(source, conversion=options)
+    if isinstance(source, OnnxSource):
+        with explaining_failures(source):
+            return OrtEngine(source.model, plain).inputs
+    assert source is not None
+    if not lacking_to_run_paddle(options):
+        return [spec.loosened() for spec in from_signature(run_job(Job.READ_SIGNATURE, options, source)["inputs"])]
+    if not (cached := convert(source, options)).report:
+        raise ConversionError(str(cached.report), cached.report)
+    return OrtEngine(cached, plain).inputs
