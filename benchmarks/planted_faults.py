@@ -34,7 +34,6 @@ from tests.faults import without_lowering, without_repair
 from tests.oracle import difference
 
 _PLUMBING = ("builtin.", "full", "assign")
-_RUN_SECONDS = 5
 _FAULT_SECONDS = 600
 
 Fault = contextlib.AbstractContextManager[object]
@@ -62,10 +61,10 @@ def effect(case: Path, source: PaddleSource) -> str:
     unchecked = convert_source(source, ConversionOptions(verify=False, rewrite=False))
     if not unchecked.report:
         return "refused anyway"
-    runner, samples = OrtRunner(unchecked, []), np.load(case / "samples.npz")
+    runner, samples = OrtRunner(unchecked, [], limits_loops=True), np.load(case / "samples.npz")
     feeds = [{key[4:]: samples[key] for key in samples if key.startswith(f"in{k}/")} for k in (0, 1)]
     try:
-        results = [runner.run(given, _RUN_SECONDS) for given in feeds]
+        results = [runner.run(given) for given in feeds]
     except RunFailed:
         return "fails at run time"
     pairs = [(got, samples[f"out{k}/{index}"]) for k in (0, 1) for index, got in enumerate(results[k])]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -93,10 +93,12 @@ def proves_little(array: np.ndarray) -> bool:
     return bool((np.minimum(values, np.abs(1 - values)) < 1e-3).mean() > 0.99)
 
 
-def with_rounding_errors(array: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    if array.dtype != np.float32:
-        return array
-    return np.asarray(array * rng.normal(1, _ROUNDING_ERROR, array.shape), array.dtype)
+def with_rounding_errors(feeds: Mapping[str, np.ndarray]) -> dict[str, np.ndarray]:
+    rng = np.random.default_rng(0)
+    return {
+        name: np.asarray(x * rng.normal(1, _ROUNDING_ERROR, x.shape), x.dtype) if x.dtype == np.float32 else x
+        for name, x in feeds.items()
+    }
 
 
 def sensitivity_of(want: np.ndarray, again: np.ndarray, moved: np.ndarray) -> float:

@@ -20,7 +20,7 @@ Kind = Literal[
 ]  # fmt: skip
 Shapes = tuple[tuple[int, ...], ...]  # One for each input.
 # PaddleDetection's conventions.
-_NAMES: dict[str, Kind] = {"im_shape": "image_size", "im_size": "image_size", "scale_factor": "scale"}
+_NAMES: dict[str, Kind] = {**dict.fromkeys(("im_shape", "im_size", "im_info"), "image_size"), "scale_factor": "scale"}
 
 
 @dataclass(frozen=True)

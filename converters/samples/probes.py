@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,8 +13,9 @@ from converters.samples.inputs import Input, Shapes
 
 _BOXES = 24
 _MAX_ELEMENTS = 2**24  # Of an input that is made long to cover a window.
-_PAST = 3  # Tokens in a decoder's cache. Its batch is the same, since either may come first.
 _PLAIN_INTEGERS = ("plain", "indices", "numbers", "bounds")
+
+Fit = Callable[[Shapes], Shapes | None]  # Changes sizes to those that the model needs.
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,10 @@ _VALUES = [
 ]
 
 
-def series(inputs: Sequence[Input], least_length: int) -> list[Iterator[Feeds]]:
+def series(inputs: Sequence[Input], least_length: int, fit: Fit) -> list[Iterator[Feeds]]:
     """Two series, of which the second has a batch above 1 if the model allows one.
 
-    `least_length` is what the model's windows need.
+    `least_length` is what the model's windows need. `fit` is asked only once the guesses have run out.
     """
     fixed = sorted({size for item in inputs for size in item.shape if size and 1 < size <= 64})
     # For inputs that must agree with each other in ways that only equal sizes are sure to satisfy.
@@ -60,7 +60,9 @@ def series(inputs: Sequence[Input], least_length: int) -> list[Iterator[Feeds]]:
         [*_SINGLE[:single], *cubes[0], *_SINGLE[single:]],
         [*_BATCHED[:batched], *cubes[1], *_BATCHED[batched:]],
     ]
-    return [_filled(inputs, _layouts(inputs, sizes, n, least_length), seed=n) for n, sizes in enumerate(guesses, 1)]
+    return [
+        _filled(inputs, _layouts(inputs, sizes, n, least_length, fit), seed=n) for n, sizes in enumerate(guesses, 1)
+    ]
 
 
 def with_shapes(inputs: Sequence[Input], shapes: Shapes) -> Iterator[Feeds]:
@@ -83,11 +85,17 @@ def with_unusual_integers(inputs: Sequence[Input], feeds: Feeds) -> Iterator[Fee
         yield feeds | last
 
 
+def shapes_of(inputs: Sequence[Input], feeds: Feeds) -> Shapes:
+    return tuple(feeds[item.name].shape for item in inputs)
+
+
 def has_a_length_of_one(inputs: Sequence[Input], feeds: Feeds) -> bool:
-    return 1 in _free_lengths(inputs, tuple(feeds[item.name].shape for item in inputs))
+    return 1 in _free_lengths(inputs, shapes_of(inputs, feeds))
 
 
-def _layouts(inputs: Sequence[Input], guesses: list[_Sizes], batch: int, least_length: int) -> list[Shapes]:
+def _layouts(
+    inputs: Sequence[Input], guesses: list[_Sizes], batch: int, least_length: int, fit: Fit
+) -> Iterator[Shapes]:
     counted = any(item.kind == "counts" for item in inputs)
 
     def layout(guess: _Sizes) -> Shapes:
@@ -99,7 +107,9 @@ def _layouts(inputs: Sequence[Input], guesses: list[_Sizes], batch: int, least_l
         long = [_Sizes(batch, image, length, length) for image in ((length, length), (32, 32), (32, length))]
         found += [shapes for shapes in map(layout, long) if max(map(math.prod, shapes), default=0) <= _MAX_ELEMENTS]
     found.sort(key=lambda shapes: min(_free_lengths(inputs, shapes), default=least_length) < least_length)
-    return list(dict.fromkeys([*found, *_decoder_steps(inputs, 5 - batch), layout(_Sizes(batch, (1, 1), 1))]))
+    yield from dict.fromkeys(found)
+    last = layout(_Sizes(batch, (1, 1), 1))
+    yield from (shapes for shapes in dict.fromkeys([fit(found[0]), last]) if shapes and shapes not in found)
 
 
 def _free_lengths(inputs: Sequence[Input], shapes: Shapes) -> list[int]:
@@ -108,27 +118,12 @@ def _free_lengths(inputs: Sequence[Input], shapes: Shapes) -> list[int]:
     return [size for declared, size in pairs if declared is None]
 
 
-def _decoder_steps(inputs: Sequence[Input], tokens: int) -> Iterator[Shapes]:
-    """Several tokens after a cache, or with an empty one, or else one token. One input may span both, as masks do."""
-    if not any(item.kind == "cache" for item in inputs):
-        return
-    spanning = [item for item in inputs if item.kind != "cache" and item.shape[1:][-1:] == (None,)]
-    for (new, past), mask in itertools.product(((tokens, _PAST), (tokens, 0), (1, _PAST)), (*spanning[::-1], None)):
-        shapes = []
-        for item in inputs:
-            free = [axis for axis, size in enumerate(item.shape) if size is None]
-            sizes = {axis: new if axis and item.kind != "cache" else _PAST for axis in free}
-            if any(free) and (item.kind == "cache" or item is mask):
-                sizes[free[-1]] = past + new if item is mask else past
-            shapes.append(tuple(sizes.get(axis, size or 0) for axis, size in enumerate(item.shape)))
-        yield tuple(shapes)
-
-
-def _filled(inputs: Sequence[Input], layouts: list[Shapes], seed: int) -> Iterator[Feeds]:
+def _filled(inputs: Sequence[Input], layouts: Iterable[Shapes], seed: int) -> Iterator[Feeds]:
     rng = np.random.default_rng(seed)
     has_ints = any(item.dtype.kind in "iu" and item.kind in _PLAIN_INTEGERS for item in inputs)
-    for shapes, values in itertools.product(layouts, _VALUES if has_ints else _VALUES[:2]):
-        yield _feeds(dict(zip(inputs, shapes)), values, rng)
+    for shapes in layouts:
+        for values in _VALUES if has_ints else _VALUES[:2]:
+            yield _feeds(dict(zip(inputs, shapes)), values, rng)
 
 
 def _feeds(shapes: dict[Input, tuple[int, ...]], values: _Values, rng: np.random.Generator) -> Feeds:
@@ -157,6 +152,8 @@ def _fill(item: Input, shapes: dict[Input, tuple[int, ...]], values: _Values, rn
     image = next((other[-2:] for other in shapes.values() if len(other) == 4), (64, 64))
     if item.kind == "image_size" and shape[-1:] == (2,):
         return np.broadcast_to(image, shape)
+    if item.kind == "image_size" and shape[-1:] == (3,):  # Paddle 1.x adds the scale.
+        return np.broadcast_to((*image, 1), shape)
     if item.kind == "scale":
         return rng.uniform(0.8, 1.25, shape)
     if item.kind == "boxes" and shape[-1:] == (4,):

@@ -109,7 +109,7 @@ class _Conversion:
             converted = self._build(rewritten)
             gc.collect()  # The graph's rearranged weights must be gone before Paddle loads its own copy.
             runtime.trim_heap()
-            runner = OrtRunner(converted, self._options.ort_libraries)
+            runner = self._opened(converted)
         except Blocked:
             raise
         except Exception as error:
@@ -119,7 +119,7 @@ class _Conversion:
             converted.report.verification = Verification("skipped", "verification is switched off")
             return _with_probes(converted, RecordedProbes(describe_inputs(self._program), []))
         self._progress("comparing with Paddle")
-        verifier = Verifier(self._engines(rewritten, Reference(self._model, self._document), runner))
+        verifier = Verifier(self._engines(rewritten, Reference(self._model, self._document), runner), converted)
         converted.report.verification = verifier.verify(self._options.samples)
         return _with_probes(converted, verifier.probes) if converted.report else ConvertedModel(converted.report)
 
@@ -137,7 +137,10 @@ class _Conversion:
         return Engines(self._program, paddle, ours, build, convert)
 
     def _runner(self, rewritten: bool, inner: Sequence[Value] = (), replaced: Sequence[Value] = ()) -> OrtRunner:
-        return OrtRunner(self._build(rewritten, inner, replaced), self._options.ort_libraries)
+        return self._opened(self._build(rewritten, inner, replaced))
+
+    def _opened(self, converted: ConvertedModel) -> OrtRunner:
+        return OrtRunner(converted, self._options.ort_libraries, limits_loops=not self._options.samples)
 
     def _build(self, rewritten: bool, inner: Sequence[Value] = (), replaced: Sequence[Value] = ()) -> ConvertedModel:
         graph = self._assembler.build(inner, replaced)

@@ -7,7 +7,7 @@ import copy
 import gc
 import traceback
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -23,7 +23,7 @@ from converters.precision import half
 from converters.rewrites import rewrite
 from converters.runtime.instruction_sets import INSTRUCTION_SETS
 from converters.sources.files import OnnxSource
-from converters.verification.against_portable import Edit, PortableCheck
+from converters.verification.against_portable import Edit, PortableCheck, PortableReference
 from converters.verification.ort_runner import OrtRunner
 from converters.worker.channel import Channel
 
@@ -49,25 +49,29 @@ def specialise(
     try:
         if isinstance(portable, OnnxSource):
             portable = onnx_files.read(portable, options.ort_libraries)
-        return _Specialisation(portable, options, target).run(progress)
+        reference = PortableReference(portable, options) if options.verify else None
+        return _Specialisation(portable, options, target, reference, compiled={}).run(progress)
     except Exception as error:  # A fault of ours must not keep the portable graph from running.
         traceback.print_exc()
         return runtime.summary(error) or type(error).__name__
 
 
+@dataclass(frozen=True)
 class _Specialisation:
-    def __init__(self, portable: ConvertedModel, options: ConversionOptions, target: Target) -> None:
-        self._portable, self._options, self._target = portable, options, target
-        self._compiled: dict[str, bytes] = {}
+    portable: ConvertedModel
+    options: ConversionOptions
+    target: Target
+    reference: PortableReference | None
+    compiled: dict[str, bytes]
 
     def run(self, progress: Callable[[str], None]) -> ConvertedModel | str:
-        specialised, precisions = self._build(), self._target.precisions
+        specialised, precisions = self._build(), self.target.precisions
         gc.collect()  # The graph holds a copy of the rearranged weights.
-        runner = OrtRunner(specialised, self._options.ort_libraries)
-        if not self._options.verify:
+        runner = OrtRunner(specialised, self.options.ort_libraries)
+        if not self.options.verify:
             return specialised
         progress("comparing with the portable graph")
-        if self._target.half:  # A CPU would run float16 nodes in float32, and see none of their rounding.
+        if self.target.half:  # A CPU would run float16 nodes in float32, and see none of their rounding.
             difference = self._check().compare()
         elif "int8" in precisions.exceptions.values():  # Tuning has judged its error, which has no bound here.
             difference = self._in(FLOAT32)._check().compare()
@@ -86,29 +90,30 @@ class _Specialisation:
         if difference.problem and (labels := _int16_layers(model)):
             progress("looking for the layers that need float32")
             kept = _needing_float32(labels, self._in(SWITCHABLE)._check())
-            safer = self._in(Precisions("int16", {**self._target.precisions.exceptions, **dict.fromkeys(kept, "fp32")}))
+            safer = self._in(Precisions("int16", {**self.target.precisions.exceptions, **dict.fromkeys(kept, "fp32")}))
             model = safer._build()
             model.report.float32_layers = kept
-            difference = safer._check(OrtRunner(model, self._options.ort_libraries)).compare()
+            difference = safer._check(OrtRunner(model, self.options.ort_libraries)).compare()
         model.report.int16_error = difference.error
         return difference.problem or model
 
     def _in(self, precisions: Precisions) -> _Specialisation:
-        return _Specialisation(self._portable, self._options, replace(self._target, precisions=precisions))
+        return replace(self, target=replace(self.target, precisions=precisions))
 
     def _check(self, runner: OrtRunner | None = None) -> PortableCheck:
-        return PortableCheck(self._portable, runner or self._runner(), self._runner, self._options)
+        assert self.reference is not None
+        return PortableCheck(self.reference, runner or self._runner(), self._runner)
 
     def _runner(self, edit: Edit | None = None) -> OrtRunner:
-        return OrtRunner(self._build(edit, emulate=True), self._options.ort_libraries, self._target.half)
+        return OrtRunner(self._build(edit, emulate=True), self.options.ort_libraries, self.target.half)
 
     def _build(self, edit: Edit | None = None, emulate: bool = False) -> ConvertedModel:
-        target, report = self._target, copy.deepcopy(self._portable.report)
-        model = onnx_files.editable(self._portable)
+        target, report = self.target, copy.deepcopy(self.portable.report)
+        model = onnx_files.editable(self.portable)
         graph = model.graph
         if edit:
             edit(graph)
-        if self._options.rewrite and not report.rewrite_failure:
+        if self.options.rewrite and not report.rewrite_failure:
             counts = collections.Counter(report.rewrites) + collections.Counter(rewrite(graph, target.device))
             report.rewrites = dict(counts)
         if target.half:
@@ -116,7 +121,7 @@ class _Specialisation:
         if target.half_io and not emulate:
             half.with_half_edges(graph)
         kernels = (
-            compile_regions(graph, INSTRUCTION_SETS[target.instruction_set], target.precisions, self._compiled)
+            compile_regions(graph, INSTRUCTION_SETS[target.instruction_set], target.precisions, self.compiled)
             if target.instruction_set
             else None
         )

@@ -13,14 +13,15 @@ import numpy as np
 from converters import runtime
 from converters.assembly.assembler import replacement_name
 from converters.options import Feeds
-from converters.paddle_model.program import Op, TensorType, Value
+from converters.paddle_model.program import Op, Value
 from converters.report import Blocker
 from converters.runtime import tolerance
 from converters.runtime.tolerance import Difference, proves_little
 from converters.verification.engines import Engines
 from converters.verification.inner_values import RANDOM
 from converters.verification.ort_runner import RunFailed
-from converters.verification.unrolling import left_behind
+from converters.verification.paddle_values import PaddleValues, as_declared
+from converters.verification.unrolling import given_name, left_behind
 
 Values = tuple[Value, ...]
 
@@ -52,40 +53,60 @@ class _Run:
 
 
 class Comparison:
-    def __init__(self, engines: Engines, feeds: Feeds, seconds: int) -> None:
-        self._engines, self._values, self._feeds, self._seconds = engines, engines.values, feeds, seconds
+    """Paddle starts at once, in the background."""
+
+    def __init__(self, engines: Engines, feeds: Feeds) -> None:
+        self._engines, self._values, self.feeds = engines, engines.values, feeds
         self._outputs = [op.results[0] for op in engines.program.outputs]
         self._random = tuple(self._values.random_numbers())
         # With these replaced, no near-tie can fall one way here and another way there.
         self._decisive = _joined(self._random, self._values.before_discontinuities(), self._values.rankings())
+        self._watched = _joined(self._inner(says_little=True), self._decisive)
+        self.paddle = PaddleValues(engines.paddle, feeds, self._watched)
         self._run = functools.cache(self._run_both)
 
     def judge(self, got: list[np.ndarray], want: list[np.ndarray]) -> Trial:
         """Raises RunFailed if the outputs cannot tell, and the look inside fails."""
         if len(got) != len(want):
-            return Trial(self._feeds, 1.0, f"{len(got)} outputs where Paddle gives {len(want)}")
+            return Trial(self.feeds, 1.0, f"{len(got)} outputs where Paddle gives {len(want)}")
         outputs = _Run(got, want)
         says_little = any(map(proves_little, want))
-        inner = _joined(self._values.before_random(), self._values.before_losses() if says_little else ())
+        inner = self._inner(says_little)
         trial = self._judge_values(outputs, inner, allows_sensitivity=False)
-        if trial.problem and any(array.dtype == np.float32 for array in self._feeds.values()):
+        if trial.problem and any(array.dtype == np.float32 for array in self.feeds.values()):
             lenient = self._judge_values(outputs, inner, allows_sensitivity=True)
             trial = trial if lenient.problem else lenient
-        for op in dict.fromkeys(
-            [*self._values.sampling_blocks, *(self._values.greedy_decoders if says_little else ())]
-        ):
+        for op in self._blocks(says_little):
             if not trial.problem:
                 self._add_blocks(trial, op)
         return trial
 
+    def _blocks(self, says_little: bool) -> list[Op]:
+        """The loops and branches that need a look inside."""
+        return list(
+            dict.fromkeys([*self._values.sampling_blocks, *(self._values.greedy_decoders if says_little else ())])
+        )
+
+    def _inner(self, says_little: bool) -> Values:
+        """The values that must be compared, even if the outputs agree."""
+        before_losses = self._values.before_losses() if says_little else ()
+        return _joined(
+            self._values.before_random(), before_losses, *map(self._values.entering, self._blocks(says_little))
+        )
+
     def _judge_values(self, outputs: _Run, inner: Values, allows_sensitivity: bool) -> Trial:
         trial = self._trial(outputs, allows_sensitivity)
-        if not trial.problem and (inner or self._random):
+        if not trial.problem and not inner and not self._random:
+            return trial
+        piecewise = None
+        if self._decisive != self._random:  # Tried first, so that one graph looks inside for every probe.
+            with contextlib.suppress(RunFailed):
+                piecewise = self._trial(self._run(self._watched, self._decisive), allows_sensitivity)
+                if not piecewise.problem:
+                    return piecewise
+        if not trial.problem:
             trial = self._trial(self._run(_joined(inner, self._random), self._random), allows_sensitivity)
-        if trial.problem and self._decisive != self._random:
-            with contextlib.suppress(RunFailed):  # Nothing excuses the problem then.
-                trial = self._trial(self._run(_joined(inner, self._decisive), self._decisive), allows_sensitivity)
-        return trial
+        return piecewise if piecewise and trial.problem else trial
 
     def _add_blocks(self, trial: Trial, op: Op) -> None:
         """Compares a loop's first trips, or each of two branches that Paddle can run on these inputs."""
@@ -100,17 +121,20 @@ class Comparison:
 
     def _judge_block(self, op: Op, block: int) -> Trial | None:
         if not left_behind(op.blocks[block]):
-            return Trial(self._feeds, is_conclusive=False)
+            return Trial(self.feeds, is_conclusive=False)
+        entering = self._values.entering(op)
+        arrays = self.paddle.with_inner(entering)[len(self._outputs) :]
+        feeds = self.feeds | {given_name(value): as_declared(x, value) for value, x in zip(entering, arrays)}
         # A loop's state often starts as zeros, which hide whatever is done with it until the second trip.
         for trips in (2, 1) if op.name == "while" else (1,):
             unrolled, engines = self._engines.unrolled(op, block, trips)
+            comparison = Comparison(engines, feeds)
             with contextlib.suppress(RunFailed):
-                want = engines.paddle.run(self._feeds, self._seconds)
+                want = comparison.paddle.outputs()
                 break
         else:
             return None
-        want = [_as_declared(array, output.results[0]) for array, output in zip(want, engines.program.outputs)]
-        body = Comparison(engines, self._feeds, self._seconds).judge(engines.ours.run(self._feeds, self._seconds), want)
+        body = comparison.judge(engines.ours.run(feeds), list(map(as_declared, want, comparison._outputs)))
 
         def first_divergence() -> Blocker | None:
             found = body.first_divergence()
@@ -134,7 +158,7 @@ class Comparison:
         return None
 
     def _trial(self, run: _Run, allows_sensitivity: bool) -> Trial:
-        trial = Trial(self._feeds, is_conclusive=False, first_divergence=self.first_divergence)
+        trial = Trial(self.feeds, is_conclusive=False, first_divergence=self.first_divergence)
         trial.note += f", with {len(run.inner)} inner values" if run.inner else ""
         trial.note += f", piecewise around {len(run.replaced)} near-tie or random values" if run.replaced else ""
         trial.note += ", within Paddle's own sensitivity to rounding" if allows_sensitivity else ""
@@ -152,17 +176,17 @@ class Comparison:
         return trial
 
     def _run_both(self, inner: Values, replaced: Values, plain: bool = False) -> _Run:
-        want = self._engines.paddle.run(self._feeds, self._seconds, inner)
-        want = list(map(_as_declared, want, (*self._outputs, *inner)))
+        want = self.paddle.with_inner(inner)
+        want = list(map(as_declared, want, (*self._outputs, *inner)))
         given = {replacement_name(value): x for value, x in zip(inner, want[len(self._outputs) :]) if value in replaced}
         runner = self._engines.build(inner, replaced, plain)
-        return _Run(runner.run(self._feeds | given, self._seconds), want, inner, replaced)
+        return _Run(runner.run(self.feeds | given), want, inner, replaced)
 
     def _differences(self, run: _Run, allows_sensitivity: bool) -> Iterator[tuple[Value, np.ndarray, Difference]]:
         """Each value that can be compared, with Paddle's array."""
         values, rankings = (*self._outputs, *run.inner), set(self._values.rankings())
         known: dict[Value | None, np.ndarray] = dict(zip(values, run.want))
-        known.update((op.results[0], self._feeds[op.attrs["name"]]) for op in self._engines.program.inputs)
+        known.update((op.results[0], self.feeds[op.attrs["name"]]) for op in self._engines.program.inputs)
         sensitivities = self._sensitivities(run) if allows_sensitivity else {}
         for position, (value, ours, theirs) in enumerate(zip(values, run.got, run.want)):
             op = value.producer
@@ -182,21 +206,19 @@ class Comparison:
             yield value, known[value], tolerance.compare(ours, theirs, rounded_by, sensitivities.get(position, 0))
 
     def _sensitivities(self, run: _Run) -> dict[int, float]:
-        rng = np.random.default_rng(0)
-        rounded = {name: tolerance.with_rounding_errors(array, rng) for name, array in self._feeds.items()}
         try:
-            others = [self._engines.paddle.run(feeds, self._seconds, run.inner) for feeds in (self._feeds, rounded)]
+            others = [side.with_inner(run.inner) if run.inner else side.outputs() for side in self._again_and_moved]
         except RunFailed:
             return {}
-        again, moved = (map(_as_declared, arrays, (*self._outputs, *run.inner)) for arrays in others)
+        again, moved = (map(as_declared, arrays, (*self._outputs, *run.inner)) for arrays in others)
         return dict(enumerate(map(tolerance.sensitivity_of, run.want, again, moved)))
+
+    @functools.cached_property
+    def _again_and_moved(self) -> tuple[PaddleValues, PaddleValues]:
+        start = functools.partial(PaddleValues, self._engines.paddle, watched=self._watched)
+        again = start(self.feeds) if self._values.after_random else self.paddle
+        return again, start(tolerance.with_rounding_errors(self.feeds))
 
 
 def _joined(*groups: Values | list[Value]) -> Values:
     return tuple(dict.fromkeys(value for group in groups for value in group))
-
-
-def _as_declared(array: np.ndarray, value: Value) -> np.ndarray:
-    """Old programs declare [1] for what is 0-D inside Paddle, and the graph follows the declaration."""
-    assert isinstance(value.type, TensorType)
-    return array.reshape([1] * value.type.rank) if array.size == 1 else array

@@ -31,7 +31,9 @@ from converters.verification.inner_values import InnerValues
 from converters.verification.long_programs import FRESH_IDS, can_run_in_parts, run_in_parts
 from converters.verification.ort_runner import OrtRunner, RunFailed
 from converters.verification.unrolling import Unrolled, unroll
-from converters.worker.isolation import isolated
+from converters.worker.isolation import in_background, isolated
+
+_HUGE_BYTES = 2**30  # Of weights. Each of Paddle's runs holds a copy, so they must not overlap.
 
 
 class Reference:
@@ -41,6 +43,8 @@ class Reference:
         self._model, self.document, self._is_edited = model, document, is_edited
         program = parse_program(document)
         self._is_long = not model.is_legacy and can_run_in_parts(program)
+        # Only a PIR program shows inner values, and a translation is no proof of what the original gives.
+        self.shows_values_with_outputs = is_edited or not model.is_legacy
         # Paddle drops an input that an edit left unread, and then refuses to be fed it. So these are fetched too.
         self._kept_inputs = [op.results[0] for op in program.inputs if is_edited]
 
@@ -51,20 +55,25 @@ class Reference:
             return runtime.summary(error)
         return ""
 
-    def run(self, feeds: Feeds, seconds: int, inner: Sequence[Value] = ()) -> list[np.ndarray]:
+    def run(self, feeds: Feeds, inner: Sequence[Value] = ()) -> list[np.ndarray]:
         """The outputs, then the values of `inner`, which are results of top-level operators."""
+        return _or_failed(functools.partial(isolated, self._run, feeds, inner))
+
+    def start(self, feeds: Feeds, inner: Sequence[Value]) -> Callable[[], list[np.ndarray]]:
+        """Returns what waits for `run`."""
+        if self._model.params_path.stat().st_size > _HUGE_BYTES:
+            return functools.partial(self.run, feeds, inner)
+        return functools.partial(_or_failed, in_background(self._run, feeds, inner))
+
+    def _run(self, feeds: Feeds, inner: Sequence[Value]) -> list[np.ndarray]:
         if self._is_long:
             with contextlib.suppress(Exception):  # The whole program then gives its own answer, or its own error.
-                return isolated(run_in_parts, self.document, self._model.weights, feeds, inner, seconds=seconds)
-        try:
-            if inner or self._is_edited:
-                arrays = isolated(self._run_document, feeds, [*inner, *self._kept_inputs], seconds=seconds)
-                return arrays[: len(arrays) - len(self._kept_inputs)]
-            model = self._model
-            outputs = isolated(native.run_fresh, model.program_path, model.params_path, feeds, seconds=seconds)
-            return outputs + lod_outputs(outputs, self.document)
-        except Exception as error:
-            raise RunFailed(runtime.summary(error)) from None
+                return isolated(run_in_parts, self.document, self._model.weights, feeds, inner)
+        if inner or self._is_edited:
+            arrays = self._run_document(feeds, [*inner, *self._kept_inputs])
+            return arrays[: len(arrays) - len(self._kept_inputs)]
+        outputs = native.run_fresh(self._model.program_path, self._model.params_path, feeds)
+        return outputs + lod_outputs(outputs, self.document)
 
     def _run_document(self, feeds: Feeds, inner: Sequence[Value]) -> list[np.ndarray]:
         block = top_block(self.document)
@@ -89,6 +98,13 @@ class Reference:
             return native.run_fresh(folder / "edited.json", params, feeds)
 
 
+def _or_failed(run: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
+    try:
+        return run()
+    except Exception as error:
+        raise RunFailed(runtime.summary(error)) from None
+
+
 class Engines:
     """One program on both sides.
 
@@ -111,5 +127,5 @@ class Engines:
         self.unrolled = functools.cache(self._unrolled)
 
     def _unrolled(self, op: Op, block: int, trips: int) -> tuple[Unrolled, Engines]:
-        found = unroll(self.paddle.document, op, block, trips)
+        found = unroll(self.paddle.document, op, block, trips, self.values.entering(op))
         return found, self._convert(found.document)

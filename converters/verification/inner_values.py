@@ -41,6 +41,8 @@ class InnerValues:
         self._flow = flow = Dataflow(program)
         starts = [op for op in self._ops if op.name in ("data", "feed") or op.blocks or op.name in RANDOM]
         self._varying = flow.downstream(_results(starts))
+        # Where declared sizes may be wrong.
+        self._loosely_typed = flow.downstream(_results(op for op in self._ops if op.blocks or program.legacy))
         self.after_random = flow.downstream(_results(op for op in program.body.walk() if op.name in RANDOM))
         self.random = self._find_random()
         self.sampling_blocks = [op for op in self._ops if op.blocks and _contains(op, RANDOM)]
@@ -75,6 +77,11 @@ class InnerValues:
         """The operands of the last few operators that lose information."""
         lossy = (op for op in self._ops if is_discontinuous(op) or op.name in _SATURATING)
         return self._float_operands_of(lossy)[-_LOOK_BACK:]
+
+    def entering(self, op: Op) -> list[Value]:
+        """What a loop or branch reads that can be fed to it, so that its body can run without all that came before."""
+        top_level = set(_results(self._ops)) - self._loosely_typed
+        return self._fetchable(value for value in read_by(op) if value in top_level)
 
     def _find_random(self) -> set[Value]:
         """The values that the two engines cannot agree on, even if given the same numbers for all earlier ones."""

@@ -16,14 +16,13 @@ from converters.paddle_model.program import (
     TensorType,
     Value,
     fetch_json,
-    op_json,
     parse_program,
-    tagged,
     top_block,
     with_ops,
 )
 from converters.runtime.memory_files import memory_files
 from converters.verification.dataflow import read_by
+from converters.verification.unrolling import feed_json
 
 PART_LENGTH = 1000  # Operators.
 FRESH_IDS = 10**8
@@ -71,14 +70,11 @@ def _parts(ops: list[Op], last_read: Mapping[int | None, int]) -> Iterator[tuple
 
 
 def _run(document: Json, ops: list[Json], given: dict[Value, np.ndarray], kept: list[Value]) -> list[np.ndarray]:
-    def feed(column: int, value: Value) -> Json:
-        attrs = {"name": tagged("0.a_str", f"in.{column}"), "col": tagged("0.a_i32", column)}
-        return op_json("1.feed", [], [(value.id or 0, value.type)], attrs)
-
+    inputs = [feed_json(value.id or 0, value.type, f"in.{column}", column) for column, value in enumerate(given)]
     fetches = [
         fetch_json(v.id or 0, FRESH_IDS + column, v.type, f"out.{column}", column) for column, v in enumerate(kept)
     ]
-    document = with_ops(document, [*map(feed, range(len(given)), given), *ops, *fetches])
+    document = with_ops(document, [*inputs, *ops, *fetches])
     with memory_files({"part.json": json.dumps(document).encode(), "params": b""}) as folder:
         feeds = {f"in.{column}": array for column, array in enumerate(given.values())}
         return native.run_fresh(folder / "part.json", folder / "params", feeds)

@@ -14,32 +14,36 @@ from converters.graph import graphs
 from converters.graph.packing import unpack
 from converters.options import CPU_PRECISIONS, Feeds
 from converters.runtime import control, tolerance
+from converters.verification.loop_limits import ENDLESS, with_limited_loops
 from converters.worker.isolation import isolated
 
 _LARGE_BYTES = 2**27
 
 
 class RunFailed(Exception):
-    """An engine rejected its inputs, crashed on them or did not finish."""
-
-    @property
-    def is_timeout(self) -> bool:
-        return "SIGALRM" in str(self)
+    """An engine rejected its inputs, or crashed on them."""
 
 
 class CheckFailed(RunFailed):
     """Our graph refused its inputs on purpose."""
 
 
+class Endless(CheckFailed):
+    """A loop passed its limit of trips."""
+
+
 class OrtRunner:
-    def __init__(self, model: ConvertedModel, libraries: Sequence[Path], half: bool = False) -> None:
+    def __init__(
+        self, model: ConvertedModel, libraries: Sequence[Path], half: bool = False, limits_loops: bool = False
+    ) -> None:
         options = runtime.quiet_options(libraries)
         if len(model.weights) > _LARGE_BYTES:  # Packing would be one more copy, and changes only the speed.
             options.add_session_config_entry("session.disable_prepacking", "1")
         self.has_kernels = model.kernels is not None
         if model.kernels:
             control.register_kernels(options, model.kernels.library)
-        self._session = runtime.open_session(model.graph, model.weights, options)
+        graph = with_limited_loops(model.graph) if limits_loops else model.graph
+        self._session = runtime.open_session(graph, model.weights, options)
         self.output_names = [output.name for output in self._session.get_outputs()]
         self._labels = [label for label, *_ in model.kernels.layers] if model.kernels else []
         self._cause = tolerance.HALF_PRECISION if half else tolerance.INT16
@@ -50,9 +54,7 @@ class OrtRunner:
         """For `tolerance.compare`."""
         return [self._cause] if position in self._rounded else []
 
-    def run(
-        self, feeds: Feeds, seconds: int, threads: int = 1, shrink: int = 0, in_int16: Collection[str] = ()
-    ) -> list[np.ndarray]:
+    def run(self, feeds: Feeds, threads: int = 1, shrink: int = 0, in_int16: Collection[str] = ()) -> list[np.ndarray]:
         """Complex outputs keep their last axis of 2. Our kernels plan for `threads`, though one does all the work.
 
         If they are switchable, all but the layers `in_int16` run in float32.
@@ -60,8 +62,10 @@ class OrtRunner:
         forms = [CPU_PRECISIONS.index("int16" if label in in_int16 else "fp32") for label in self._labels]
         feeds = feeds | {control.CONTROL_INPUT: control.control_words(threads, shrink, forms=forms)}
         try:
-            return isolated(self._run, feeds, seconds=seconds)
+            return isolated(self._run, feeds)
         except Exception as error:
+            if runtime.CHECK_MARK + ENDLESS in str(error):
+                raise Endless(runtime.summary(error)) from None
             kind = CheckFailed if runtime.CHECK_MARK in str(error) else RunFailed
             raise kind(runtime.summary(error)) from None
 

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
+from converters.converted import ConvertedModel
 from converters.options import Feeds
 from converters.paddle_model.program import TensorType
 from converters.report import Verification
@@ -17,31 +19,41 @@ from converters.verification.engines import Engines
 from converters.verification.inner_values import is_discontinuous
 from converters.verification.ort_runner import CheckFailed, RunFailed
 from converters.verification.roles import describe_inputs
+from converters.verification.search import Refusal, Search
 from converters.verification.windows import least_length
 
-_PROBE_SECONDS = 60
-_LOOP_SECONDS = 10  # A made-up input can keep a loop from ever ending.
 _MAX_PADDLE_RUNS = 6  # For each series of probes.
+# Each run of a model with this many bytes of weights takes seconds, so fewer are spent on guesses that it refuses.
+_COSTLY_BYTES = 2**25
+_COSTLY_FAILED_RUNS = 4  # In looking for a batch of several, which the model may not take at all.
+_COSTLY_SECOND_OPINIONS = 2
 
 Outcome = Trial | str  # A trial, or why there could be none.
 
 
+@dataclass
+class _Series:
+    """Guesses that our graph has taken, each with Paddle at work on it, and those that it has refused."""
+
+    accepted: Iterator[tuple[Comparison, list[np.ndarray]]]
+    refusals: list[Refusal]
+
+
 class Verifier:
-    def __init__(self, engines: Engines) -> None:
+    def __init__(self, engines: Engines, converted: ConvertedModel) -> None:
         self._engines, self._program = engines, engines.program
         self._inputs = describe_inputs(self._program)
+        self._search = Search(converted, engines.ours, self._inputs)
+        self._is_costly = len(converted.weights) > _COSTLY_BYTES
         self.probes = RecordedProbes(self._inputs, [])
         self._has_ties_in_blocks = any(op.blocks and is_discontinuous(op) for op in self._program.body.ops)
-        self._seconds = _LOOP_SECONDS if any(op.name == "while" for op in self._program.body.walk()) else _PROBE_SECONDS
 
     def verify(self, samples: Sequence[Feeds]) -> Verification:
-        if samples:
-            self._seconds = 0
         found = list(map(self._try, samples)) if samples else self._try_probes()
         trials = [trial for trial in found if isinstance(trial, Trial)]
         reasons = [reason for reason in found if isinstance(reason, str)]
         result = Verification(compared=list(map(str, trials)), max_error=max((t.error for t in trials), default=0.0))
-        shapes = (tuple(trial.feeds[item.name].shape for item in self._inputs) for trial in trials)
+        shapes = (probes.shapes_of(self._inputs, trial.feeds) for trial in trials)
         self.probes.shapes[:] = list(dict.fromkeys(shapes))[:2]
         origin = "your samples" if samples else "generated inputs"
         if failed := next((trial for trial in trials if trial.problem), None):
@@ -65,7 +77,9 @@ class Verifier:
         return all(op.operands[0] in values.random for op in self._program.outputs)
 
     def _try_probes(self) -> list[Outcome]:
-        found = list(map(self._try_series, probes.series(self._inputs, least_length(self._program))))
+        single, batched = probes.series(self._inputs, least_length(self._program), self._search.fit)
+        longer = self._begin(batched, _COSTLY_FAILED_RUNS if self._is_costly else None)  # Paddle runs it meanwhile.
+        found = [self._try_series(self._begin(single)), self._try_series(longer)]
         if agreed := [trial for trial in found if isinstance(trial, Trial) and not trial.problem]:
             for feeds in probes.with_unusual_integers(self._inputs, agreed[-1].feeds):
                 if isinstance(trial := self._try(feeds), Trial) and trial.is_conclusive:
@@ -76,19 +90,21 @@ class Verifier:
                 trial.is_conclusive = False  # Masks, positions and strides did nothing.
         return found
 
-    def _try_series(self, series: Iterator[Feeds]) -> Outcome:
+    def _begin(self, guesses: Iterator[Feeds], most_failed_runs: int | None = None) -> _Series:
+        """Ours runs first, because it is much the quicker to refuse."""
+        refusals: list[Refusal] = []
+        accepted = self._search.accepted(guesses, refusals, most_failed_runs)
+        started = ((Comparison(self._engines, feeds), got) for feeds, got in accepted)
+        return _Series(itertools.chain(list(itertools.islice(started, 1)), started), refusals)
+
+    def _try_series(self, series: _Series) -> Outcome:
         """The first guess that both engines accept and that proves something."""
-        rejected: list[Feeds] = []
         outcomes: list[Outcome] = []
-        for feeds in series:
-            try:
-                got = self._engines.ours.run(feeds, self._seconds)  # First, because it is much the quicker to refuse.
-            except RunFailed as failure:
-                rejected.append(feeds)
-                if failure.is_timeout:
-                    return "it did not finish"
-                continue
-            outcomes.append(outcome := self._try(feeds, got))
+        for comparison, got in series.accepted:
+            outcomes.append(outcome := self._judge(comparison, got))
+            needs_opinion = len(outcomes) == 1 and self._stands_in_for_guesses(comparison.feeds)
+            if needs_opinion and isinstance(opinion := self._second_opinion(series.refusals), Trial):
+                return opinion
             if isinstance(outcome, Trial) and outcome.is_conclusive:
                 # No value can be replaced inside a loop, so a near-tie there shows only by not recurring.
                 may_be_a_tie = outcome.problem and self._has_ties_in_blocks and len(outcomes) == 1
@@ -96,36 +112,55 @@ class Verifier:
                     return outcome
             if len(outcomes) >= _MAX_PADDLE_RUNS or sum(isinstance(item, Trial) for item in outcomes) >= 2:
                 break
-        # Only when we accept no guess at all does it matter whether Paddle does.
-        late = map(self._try, () if outcomes else rejected[:_MAX_PADDLE_RUNS])
-        best: Outcome = "no guess fits"
-        for best in itertools.chain(outcomes, late):
-            if isinstance(best, Trial):
-                break
-        return best
+        if not outcomes:
+            return self._second_opinion(series.refusals)
+        return next((item for item in outcomes if isinstance(item, Trial)), outcomes[-1])
 
-    def _try(self, feeds: Feeds, got: list[np.ndarray] | None = None) -> Outcome:
-        comparison = Comparison(self._engines, feeds, self._seconds)
+    def _stands_in_for_guesses(self, feeds: Feeds) -> bool:
+        """Sizes that were fitted to our graph would hide its refusing others. But no guess can suit a decoder."""
+        is_decoder = any(item.kind == "cache" for item in self._inputs)
+        return not is_decoder and probes.shapes_of(self._inputs, feeds) in self._search.fitted
+
+    def _second_opinion(self, refusals: list[Refusal]) -> Outcome:
+        """Only when we accept no guess at all does it matter whether Paddle does."""
+        doubtful = [item.feeds for item in refusals if not isinstance(item.failure, CheckFailed)]
+        outcome: Outcome = str(refusals[-1].failure) if refusals else "no guess fits"
+        for feeds in doubtful[: _COSTLY_SECOND_OPINIONS if self._is_costly else _MAX_PADDLE_RUNS]:
+            if isinstance(outcome := self._try(feeds), Trial):
+                break
+        return outcome
+
+    def _try(self, feeds: Feeds) -> Outcome:
         try:
-            want = self._engines.paddle.run(feeds, self._seconds)
+            got = self._engines.ours.run(feeds)
+        except CheckFailed as failure:
+            return str(failure)
+        except RunFailed as failure:
+            return self._judge_failure(feeds, failure)
+        return self._judge(Comparison(self._engines, feeds), got)
+
+    def _judge(self, comparison: Comparison, got: list[np.ndarray]) -> Outcome:
+        try:
+            want = comparison.paddle.outputs()
         except RunFailed as failure:
             return f"Paddle failed: {failure}"
-        try:
-            got = self._engines.ours.run(feeds, self._seconds) if got is None else got
-        except RunFailed as failure:
-            problem = f"ONNX Runtime fails where Paddle does not: {failure}"
-            return self._excuse(failure, want) or Trial(
-                feeds, 1.0, problem, first_divergence=comparison.first_divergence
-            )
         try:
             return comparison.judge(got, want)
         except RunFailed as failure:
             return f"its outputs cannot tell, and the look inside failed: {failure}"
 
-    def _excuse(self, failure: RunFailed, want: list[np.ndarray]) -> str:
+    def _judge_failure(self, feeds: Feeds, failure: RunFailed) -> Outcome:
+        try:
+            want = self._engines.paddle.run(feeds)
+        except RunFailed as paddles:
+            return f"Paddle failed: {paddles}"
+        problem = f"ONNX Runtime fails where Paddle does not: {failure}"
+        return self._excuse(want) or Trial(
+            feeds, 1.0, problem, first_divergence=lambda: Comparison(self._engines, feeds).first_divergence()
+        )
+
+    def _excuse(self, want: list[np.ndarray]) -> str:
         """Why it is no fault of our graph that it refuses inputs for which Paddle gives `want`."""
-        if isinstance(failure, CheckFailed):
-            return str(failure)
         if not any(np.isfinite(array).any() for array in want):
             return "Paddle's outputs are empty or not finite"
         declared = [op.results[0].type for op in self._program.outputs]

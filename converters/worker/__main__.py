@@ -22,6 +22,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 _WATCH_SECONDS = 0.1
+_OBJECTS_PER_COLLECTION = 200_000  # Graphs are many small objects that live long, and each collection walks them.
 
 
 def main() -> None:
@@ -35,6 +36,7 @@ def main() -> None:
 
     from converters.worker.channel import Channel
 
+    gc.set_threshold(_OBJECTS_PER_COLLECTION)
     channel = Channel(reader, writer)
     while True:
         try:

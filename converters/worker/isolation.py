@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import ctypes
 import faulthandler
 import os
@@ -10,12 +12,13 @@ import signal
 import sys
 import traceback
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 from converters.errors import ChildDiedError
 
 T = TypeVar("T")
 _PR_SET_PDEATHSIG = 1
+_MOST_IN_BACKGROUND = 2
 
 
 def isolated(function: Callable[..., T], *args: Any, seconds: int = 0) -> T:
@@ -23,31 +26,58 @@ def isolated(function: Callable[..., T], *args: Any, seconds: int = 0) -> T:
 
     Where there is no fork, a plain call.
     """
-    if not hasattr(os, "fork"):
-        return function(*args)
-    reader, writer = os.pipe()
-    parent = os.getpid()
-    if not (child := os.fork()):
+    return _Child(function, args, seconds).result()
+
+
+def in_background(function: Callable[..., T], *args: Any) -> Callable[[], T]:
+    """Starts `isolated`, and returns what waits for it. If too many are under way, it first waits for the oldest."""
+    while len(_in_background) >= _MOST_IN_BACKGROUND:
+        _in_background[0].wait()
+    if (child := _Child(function, args)).outcome is None:
+        _in_background.append(child)
+    return child.result
+
+
+class _Child(Generic[T]):
+    def __init__(self, function: Callable[..., T], args: tuple[Any, ...], seconds: int = 0) -> None:
+        self.outcome: tuple[bool, Any] | None = None
+        if not hasattr(os, "fork"):
+            self.outcome = outcome_of(function, *args)
+            return
+        self._reader, writer = os.pipe()
+        parent, self._pid = os.getpid(), os.fork()
+        if not self._pid:
+            try:
+                os.close(self._reader)
+                _in_background.clear()
+                bind_to_parent(parent)
+                signal.signal(signal.SIGALRM, signal.SIG_DFL)
+                signal.alarm(seconds)
+                with os.fdopen(writer, "wb") as pipe:
+                    pickle.dump(outcome_of(function, *args), pipe, pickle.HIGHEST_PROTOCOL)
+            finally:
+                os._exit(0)
+        os.close(writer)
+
+    def result(self) -> T:
+        return unwrap(self.outcome or self.wait())
+
+    def wait(self) -> tuple[bool, Any]:
+        if self in _in_background:
+            _in_background.remove(self)
         try:
-            os.close(reader)
-            bind_to_parent(parent)
-            signal.signal(signal.SIGALRM, signal.SIG_DFL)
-            signal.alarm(seconds)
-            with os.fdopen(writer, "wb") as pipe:
-                pickle.dump(outcome_of(function, *args), pipe, pickle.HIGHEST_PROTOCOL)
+            with os.fdopen(self._reader, "rb") as pipe, contextlib.suppress(EOFError, pickle.UnpicklingError):
+                self.outcome = pickle.load(pipe)
+        except BaseException:
+            os.kill(self._pid, signal.SIGKILL)  # It may be writing, to a pipe that a sibling holds open.
+            raise
         finally:
-            os._exit(0)
-    os.close(writer)
-    try:
-        with os.fdopen(reader, "rb") as pipe:
-            outcome = pickle.load(pipe)
-    except (EOFError, pickle.UnpicklingError):
-        outcome = None
-    finally:
-        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    if outcome is None:
-        raise ChildDiedError(describe_exit(status))
-    return unwrap(outcome)
+            status = os.waitstatus_to_exitcode(os.waitpid(self._pid, 0)[1])
+        self.outcome = self.outcome or (False, ChildDiedError(describe_exit(status)))
+        return self.outcome
+
+
+_in_background: collections.deque[_Child[Any]] = collections.deque()
 
 
 def outcome_of(function: Callable[..., T], *args: Any) -> tuple[bool, Any]:

@@ -42,7 +42,7 @@ def test_parts_give_the_whole_programs_values(tmp_path, monkeypatch):
         assert long_programs.can_run_in_parts(program)
         got, calls = isolated(counting, document, model.weights, inner)
         monkeypatch.undo()
-        want = Reference(model, document).run({"x0": X}, 0, inner)
+        want = Reference(model, document).run({"x0": X}, inner)
     assert calls > 5
     assert len(got) == len(want) == 6
     for ours, whole in zip(got, want):

@@ -100,9 +100,43 @@ def test_a_decoder_step_gets_enough_tokens_for_its_causal_mask(mask_type, offset
     assert verdict(tmp_path, tril=lambda g, x: x).status == "mismatch"
 
 
+def grouped_step(ids, positions, mask, past):
+    """The cache's length comes before its heads, the mask has both lengths, and one token takes another branch."""
+    x = F.embedding(ids, weight(floats(9, 8))) * paddle.gather_nd(weight(floats(4, 8)), positions[..., None])
+    keys = paddle.concat([past, x.reshape([0, 0, 2, 4])], axis=1)
+    new, every = paddle.shape(ids)[1], paddle.shape(keys)[1]
+    causal = lambda: mask * (paddle.arange(every) <= paddle.arange(every - new, every)[:, None]).astype("float32")  # noqa: E731
+    allowed = paddle.static.nn.cond(new > 1, causal, lambda: mask * 1.0)
+    scores = paddle.sin(x) @ keys.flatten(2).transpose([0, 2, 1])
+    return F.softmax(scores + (allowed[:, 0] - 1) * 9) @ keys.flatten(2), keys
+
+
+def test_sizes_are_fitted_to_a_mask_with_two_free_lengths(tmp_path):
+    inputs = ints(1, 2), ints(1, 2), floats(1, 1, 2, 5), floats(1, 3, 2, 4)
+    export(tmp_path, grouped_step, *inputs, dynamic=[(0, 1), (0, 1), (0, 2, 3), (0, 1)])
+    found = verdict(tmp_path)
+    assert (found.status, len(found.compared)) == ("verified", 2)
+    assert "x2 float32[2, 1, 7, 10]" in found.compared[1]
+    assert verdict(tmp_path, sin=lambda g, x: g.Sin(x) * 1.01).status == "mismatch"
+
+
+def test_fitted_sizes_hide_no_refusal_of_others(tmp_path):
+    export(tmp_path, paddle.sin, floats(2, 6), dynamic="all")
+    only_77 = lambda g, x: g.Reshape(g.Sin(g.Reshape(x, [0, 7, 11])), g.Shape(x)).hint(x.shape)  # noqa: E731
+    assert verdict(tmp_path, sin=only_77).status == "mismatch"
+
+
+def test_a_probe_that_keeps_a_loop_going_verifies_nothing(tmp_path):
+    def halving(x):
+        return paddle.static.nn.while_loop(lambda y: y.max() < 100, lambda y: [y / 2], [x])[0]
+
+    found = verdict(export(tmp_path, halving, floats(2, 3) + 200))
+    assert (found.status, "in a loop, it does not end" in found.detail) == ("unverified", True)
+
+
 def test_a_length_of_one_verifies_nothing(tmp_path):
-    """The sizes must differ by 100, or broadcast."""
-    network = lambda x, y: F.pad(x, [0, 0, 0, 100]) * y  # noqa: E731
-    export(tmp_path, network, floats(1, 1), floats(1, 101), dynamic="all")
+    """The sizes must differ by more than probes are fitted to, or broadcast."""
+    network = lambda x, y: F.pad(x, [0, 0, 0, 3000]) * y  # noqa: E731
+    export(tmp_path, network, floats(1, 1), floats(1, 3001), dynamic="all")
     found = verdict(tmp_path)
     assert (found.status, len(found.compared)) == ("unverified", 2)

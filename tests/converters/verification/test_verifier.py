@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import tempfile
 import warnings
 
 import numpy as np
@@ -115,6 +116,20 @@ def test_rounding_that_reorders_near_ties_is_no_mismatch(tmp_path):
     assert "piecewise" in found.compared[0]
 
 
+def test_paddle_runs_once_for_each_probe(tmp_path, monkeypatch):
+    """Though the outputs need a look inside, and a near-tie falls the other way."""
+    export(tmp_path / "model", lambda x: paddle.topk(paddle.cos(x * 1e-5), 3)[1], X)
+    run = engines.native.run_fresh
+
+    def counted(*args):
+        tempfile.mkdtemp(prefix="run", dir=tmp_path)
+        return run(*args)
+
+    monkeypatch.setattr(engines.native, "run_fresh", counted)
+    found = report_of(tmp_path / "model", lowerings={"cos": lambda g, x: g.Cos(x) + np.arange(6, dtype="f") * 2e-7})
+    assert (found.verification.status, len(list(tmp_path.glob("run*")))) == ("verified", 2)
+
+
 def test_random_operators_are_no_mismatch_but_hide_no_fault(tmp_path):
     export(tmp_path, lambda x: paddle.sin(x + paddle.randn(paddle.shape(x))), X)
     assert report_of(tmp_path).verification.status == "verified"
@@ -208,8 +223,8 @@ def test_mere_noise_is_not_called_verified(tmp_path):
 
 @pytest.fixture
 def picky(tmp_path, cache_folder):
-    """Takes only 77 values a row, and does not say so."""
-    return export(tmp_path / "model", lambda x: paddle.sin(x).reshape([0, 7, 11]), floats(2, 77), dynamic="all")
+    """Takes only 2177 values a row, which is more than probes are fitted to."""
+    return export(tmp_path / "model", lambda x: paddle.sin(x).reshape([0, 7, 311]), floats(2, 2177), dynamic="all")
 
 
 def test_the_first_run_settles_an_unverified_model_once(picky, tmp_path):
@@ -219,7 +234,7 @@ def test_the_first_run_settles_an_unverified_model_once(picky, tmp_path):
     shutil.rmtree(picky)
     with pytest.raises(RunError):
         model.run([floats(2, 5)])
-    model.clone().run([floats(2, 77)])
+    model.clone().run([floats(2, 2177)])
     assert model.report.verification.status == load(kept).report.verification.status == "verified"
 
 
@@ -227,7 +242,7 @@ def test_a_mismatch_on_the_first_run_raises(picky):
     model = load(picky, ("register_lowering", "sin", slightly_wrong_sine))
     for _ in range(2):
         with pytest.raises(ConversionError, match=r"pd_op\.sin"):
-            model.run([floats(2, 77)])
+            model.run([floats(2, 2177)])
 
 
 def wrong_where_large(g, node):
@@ -249,7 +264,7 @@ def in_process(monkeypatch):
 
 def test_the_first_run_keeps_only_the_graph_that_passed(picky, in_process):
     in_process(wrong_where_large)
-    x = floats(2, 77, low=6, high=9)
+    x = floats(2, 2177, low=6, high=9)
     want = paddle_outputs(picky, {"x0": x})
     model = load(picky)
     clone = model.clone()
@@ -271,23 +286,23 @@ def test_rewrites_that_failed_do_not_return_on_the_first_run(picky, in_process):
     with pytest.warns(RewriteWarning, match="division by zero") as caught:
         model = load(picky)
         in_process(wrong_where_large)
-        model.run([floats(2, 77)])
+        model.run([floats(2, 2177)])
     assert (len(caught), model.report.verification.status, model.report.rewrites) == (1, "verified", {})
 
 
 def test_a_first_run_that_shows_nothing_leaves_the_next_to_be_compared(picky):
     model = load(picky, ("register_lowering", "sin", slightly_wrong_sine))
-    assert np.isnan(model.run([np.full((1, 77), np.nan, "f")])[0]).all()
+    assert np.isnan(model.run([np.full((1, 2177), np.nan, "f")])[0]).all()
     assert model.report.verification.status == "unverified"
     with pytest.raises(ConversionError, match=r"pd_op\.sin"):
-        model.run([floats(2, 77)])
+        model.run([floats(2, 2177)])
 
 
 def test_samples_replace_the_probes(picky):
-    report = load(picky, ("set_verification_samples", {"x0": floats(3, 77)})).report
-    assert (report.verification.status, report.verification.compared[0][:17]) == ("verified", "x0 float32[3, 77]")
+    report = load(picky, ("set_verification_samples", {"x0": floats(3, 2177)})).report
+    assert (report.verification.status, report.verification.compared[0][:19]) == ("verified", "x0 float32[3, 2177]")
     with pytest.raises(ValueError, match="x0"):
-        load(picky, ("set_verification_samples", {"image": floats(3, 77)}))
+        load(picky, ("set_verification_samples", {"image": floats(3, 2177)}))
 
 
 def test_a_model_that_paddle_cannot_load_runs_with_a_warning(tmp_path):

@@ -1,0 +1,58 @@
+"""Finds, among guessed inputs, those that a graph takes."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from converters.converted import ConvertedModel
+from converters.graph import onnx_files
+from converters.options import Feeds
+from converters.samples import probes
+from converters.samples.inputs import Input, Shapes
+from converters.verification.constraints import Constraints
+from converters.verification.ort_runner import CheckFailed, Endless, OrtRunner, RunFailed
+
+
+@dataclass
+class Refusal:
+    feeds: Feeds
+    failure: RunFailed
+    has_run: bool  # Otherwise its sizes alone ruled it out.
+
+
+class Search:
+    def __init__(self, model: ConvertedModel, runner: OrtRunner, inputs: Sequence[Input]) -> None:
+        self._model, self._runner, self._inputs = model, runner, inputs
+        self.fitted: set[Shapes] = set()
+
+    @functools.cached_property
+    def _constraints(self) -> Constraints:
+        """Not needed for the many graphs that take the first guess."""
+        return Constraints(onnx_files.editable(self._model).graph, self._inputs)
+
+    def fit(self, shapes: Shapes) -> Shapes | None:
+        """Other sizes, if the graph needs them."""
+        if (found := self._constraints.fitted(shapes)) is None or found == shapes:
+            return None
+        self.fitted.add(found)
+        return found
+
+    def accepted(
+        self, series: Iterable[Feeds], refusals: list[Refusal], most_failed_runs: int | None = None
+    ) -> Iterator[tuple[Feeds, list[np.ndarray]]]:
+        """With the graph's outputs. The other guesses are added to `refusals`."""
+        for feeds in series:
+            if refusals and (broken := self._constraints.first_broken(probes.shapes_of(self._inputs, feeds))):
+                kind = CheckFailed if broken.is_check else RunFailed
+                refusals.append(Refusal(feeds, kind("their sizes do not fit"), has_run=False))
+                continue
+            try:
+                yield feeds, self._runner.run(feeds)
+            except RunFailed as failure:
+                refusals.append(Refusal(feeds, failure, has_run=True))
+                if isinstance(failure, Endless) or sum(item.has_run for item in refusals) == most_failed_runs:
+                    return
