@@ -10,7 +10,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from converters.kernels.language import Value, at_least, convert, emit, fma, intrinsic
+from converters.kernels.language import Value, at_least, convert, emit, fma, intrinsic, shuffle
 from converters.runtime.instruction_sets import InstructionSet
 
 WHOLE = 1.5 * 2**23  # Adding this rounds a float to a whole number, and leaves that in its last bits.
@@ -39,6 +39,11 @@ class Integers(Floats):
 
     def multiply_add(self, left: Value, right: Value, total: Value) -> Value:
         sums, operands, bits = as_bits(total), (self._items(left), self._items(right)), 32 * total.lanes
+        if self.target.is_emulated:
+            widened = map(convert, operands, ("sext" if self.per_word == 2 else "zext", "sext"), ("i32", "i32"))
+            products, step = operator.mul(*widened), self.per_word
+            parts = (shuffle(products, None, range(first, products.lanes, step)) for first in range(step))
+            return from_bits(sum(parts, sums))
         if self.target.has_vnni:
             name = "vpdpwssd" if self.per_word == 2 else "vpdpbusd"
             return from_bits(intrinsic(f"x86.avx512.{name}.{bits}", sums.type, sums, *operands))

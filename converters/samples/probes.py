@@ -108,8 +108,9 @@ def _layouts(
         found += [shapes for shapes in map(layout, long) if max(map(math.prod, shapes), default=0) <= _MAX_ELEMENTS]
     found.sort(key=lambda shapes: min(_free_lengths(inputs, shapes), default=least_length) < least_length)
     yield from dict.fromkeys(found)
-    last = layout(_Sizes(batch, (1, 1), 1))
-    yield from (shapes for shapes in dict.fromkeys([fit(found[0]), last]) if shapes and shapes not in found)
+    # Most sizes that are tied to each other are equal, so fitting starts from there.
+    even, last = (layout(_Sizes(batch, (size, size), size)) for size in (9 - 2 * batch, 1))
+    yield from (shapes for shapes in dict.fromkeys([fit(even), last]) if shapes and shapes not in found)
 
 
 def _free_lengths(inputs: Sequence[Input], shapes: Shapes) -> list[int]:

@@ -21,7 +21,7 @@ from converters.kernels.compiler import compile_regions
 from converters.options import FLOAT32, SWITCHABLE, ConversionOptions, Precisions, Target
 from converters.precision import half
 from converters.rewrites import rewrite
-from converters.runtime.instruction_sets import INSTRUCTION_SETS
+from converters.runtime.instruction_sets import INSTRUCTION_SETS, InstructionSet
 from converters.sources.files import OnnxSource
 from converters.verification.against_portable import Edit, PortableCheck, PortableReference
 from converters.verification.ort_runner import OrtRunner
@@ -50,7 +50,12 @@ def specialise(
         if isinstance(portable, OnnxSource):
             portable = onnx_files.read(portable, options.ort_libraries)
         reference = PortableReference(portable, options) if options.verify else None
-        return _Specialisation(portable, options, target, reference, compiled={}).run(progress)
+        wanted = INSTRUCTION_SETS.get(target.instruction_set)
+        # Kernels that this processor cannot run are checked as the same program, in instructions that it has.
+        checked = wanted.emulated() if wanted and not wanted.runs_here else wanted
+        specialisation = _Specialisation(portable, options, target, reference, checked, compiled={})
+        model = specialisation.run(progress)
+        return model if isinstance(model, str) or checked is wanted else specialisation.rebuilt(model, wanted)
     except Exception as error:  # A fault of ours must not keep the portable graph from running.
         traceback.print_exc()
         return runtime.summary(error) or type(error).__name__
@@ -62,6 +67,7 @@ class _Specialisation:
     options: ConversionOptions
     target: Target
     reference: PortableReference | None
+    instruction_set: InstructionSet | None
     compiled: dict[str, bytes]
 
     def run(self, progress: Callable[[str], None]) -> ConvertedModel | str:
@@ -83,6 +89,10 @@ class _Specialisation:
         verification.max_error = max(verification.max_error, difference.error)
         return difference.problem or specialised
 
+    def rebuilt(self, checked: ConvertedModel, instruction_set: InstructionSet | None) -> ConvertedModel:
+        same = self._keeping_float32(checked.report.float32_layers)
+        return replace(replace(same, instruction_set=instruction_set, compiled={})._build(), report=checked.report)
+
     def _within_the_bound(
         self, model: ConvertedModel, check: PortableCheck, progress: Callable[[str], None]
     ) -> ConvertedModel | str:
@@ -90,12 +100,16 @@ class _Specialisation:
         if difference.problem and (labels := _int16_layers(model)):
             progress("looking for the layers that need float32")
             kept = _needing_float32(labels, self._in(SWITCHABLE)._check())
-            safer = self._in(Precisions("int16", {**self.target.precisions.exceptions, **dict.fromkeys(kept, "fp32")}))
+            safer = self._keeping_float32(kept)
             model = safer._build()
             model.report.float32_layers = kept
             difference = safer._check(OrtRunner(model, self.options.ort_libraries)).compare()
         model.report.int16_error = difference.error
         return difference.problem or model
+
+    def _keeping_float32(self, labels: list[str]) -> _Specialisation:
+        precisions = self.target.precisions
+        return self._in(replace(precisions, exceptions={**precisions.exceptions, **dict.fromkeys(labels, "fp32")}))
 
     def _in(self, precisions: Precisions) -> _Specialisation:
         return replace(self, target=replace(self.target, precisions=precisions))
@@ -121,8 +135,8 @@ class _Specialisation:
         if target.half_io and not emulate:
             half.with_half_edges(graph)
         kernels = (
-            compile_regions(graph, INSTRUCTION_SETS[target.instruction_set], target.precisions, self.compiled)
-            if target.instruction_set
+            compile_regions(graph, self.instruction_set, target.precisions, self.compiled)
+            if self.instruction_set
             else None
         )
         graphs.finish(graph)

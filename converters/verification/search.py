@@ -35,10 +35,9 @@ class Search:
         return Constraints(onnx_files.editable(self._model).graph, self._inputs)
 
     def fit(self, shapes: Shapes) -> Shapes | None:
-        """Other sizes, if the graph needs them."""
-        if (found := self._constraints.fitted(shapes)) is None or found == shapes:
-            return None
-        self.fitted.add(found)
+        """Sizes near these that suit the graph, if there are any."""
+        if (found := self._constraints.fitted(shapes)) is not None:
+            self.fitted.add(found)
         return found
 
     def accepted(

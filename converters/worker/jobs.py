@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import enum
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -27,6 +29,11 @@ class Job(enum.Enum):
     EXPORT_DEMO = "converters.paddle_model.demo:export_job"
 
 
+_PATIENCE_SECONDS = 3
+_SLOW_JOBS = {
+    Job.CONVERT: "converting the model and comparing it with Paddle",
+    Job.SPECIALISE: "fitting the model to this machine",
+}
 _listener: contextvars.ContextVar[Callable[[str], None] | None] = contextvars.ContextVar("listener", default=None)
 
 
@@ -40,9 +47,21 @@ def reporting_progress(listener: Callable[[str], None]) -> Iterator[None]:
         _listener.reset(token)
 
 
+@contextlib.contextmanager
+def _announced(job: Job) -> Iterator[None]:
+    """Tells someone at a terminal why a load is slow, unless a listener already shows its steps."""
+    with contextlib.ExitStack() as stack:
+        if job in _SLOW_JOBS and not _listener.get() and sys.stderr and sys.stderr.isatty():
+            line = f"paddle-ort: {_SLOW_JOBS[job]}, for its first load..."
+            timer = threading.Timer(_PATIENCE_SECONDS, print, [line], {"file": sys.stderr, "flush": True})
+            timer.start()
+            stack.callback(timer.cancel)
+        yield
+
+
 def run_job(job: Job, options: ConversionOptions, *args: Any) -> Any:
     """The job's result or exception. Raises ChildDiedError if it crashes, or passes the time limit."""
     from converters.worker.client import shared_worker  # A warm start runs no job.
 
-    with shared_worker(options.interpreter) as worker:
+    with _announced(job), shared_worker(options.interpreter) as worker:
         return worker.exchange((job, args), options.time_limit, options.verbose, _listener.get())

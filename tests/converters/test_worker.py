@@ -143,7 +143,7 @@ def test_a_warm_start_imports_no_converter(dense):
     assert script(code, dense) == "[]"
 
 
-def test_an_interpreter_that_cannot_convert_says_so(dense, tmp_path):
+def test_an_interpreter_that_cannot_convert_says_so(dense, cache_folder, tmp_path):
     python("-m", "venv", "--without-pip", tmp_path)
     with pytest.raises(ConversionError, match=r"lacks a package.*PADDLE_ORT_PYTHON"):
         load(dense, ("set_conversion_python", tmp_path / "bin" / "python"))
@@ -157,3 +157,13 @@ def test_every_job_names_a_function(job):
 
 def test_specialising_needs_no_paddle():
     assert script("import sys, converters.stages.specialising; print('paddle' in sys.modules)") == "False"
+
+
+@pytest.mark.parametrize("is_terminal", [True, False])
+def test_a_slow_load_says_so_only_on_a_terminal(is_terminal, dense, cache_folder, monkeypatch, capsys):
+    monkeypatch.setattr(jobs, "_PATIENCE_SECONDS", 0)
+    monkeypatch.setattr(sys.stderr, "isatty", lambda: is_terminal)
+    load(dense)
+    assert ("converting the model" in capsys.readouterr().err) == is_terminal
+    load(dense)
+    assert not capsys.readouterr().err

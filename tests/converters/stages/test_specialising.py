@@ -133,5 +133,5 @@ def test_half_precision_loosens_only_what_is_computed_in_it(monkeypatch):
 
 
 def test_inputs_that_no_probe_suits_leave_the_file_as_it_is(tmp_path):
-    body = "t = Constant<value=int64[2] {7, 11}>() y = Reshape(x, t)"
-    assert "cannot be checked" in rewrites_row(saved(model_of(body, "float[7,11] y", inputs="float[n] x"), tmp_path))
+    body = "t = Constant<value=int64[2] {7, 311}>() y = Reshape(x, t)"
+    assert "cannot be checked" in rewrites_row(saved(model_of(body, "float[7,311] y", inputs="float[n] x"), tmp_path))

@@ -116,7 +116,7 @@ def test_sizes_are_fitted_to_a_mask_with_two_free_lengths(tmp_path):
     export(tmp_path, grouped_step, *inputs, dynamic=[(0, 1), (0, 1), (0, 2, 3), (0, 1)])
     found = verdict(tmp_path)
     assert (found.status, len(found.compared)) == ("verified", 2)
-    assert "x2 float32[2, 1, 7, 10]" in found.compared[1]
+    assert "x2 float32[2, 1, 5, 8]" in found.compared[1]
     assert verdict(tmp_path, sin=lambda g, x: g.Sin(x) * 1.01).status == "mismatch"
 
 
