@@ -22,7 +22,10 @@ _MAX_COUNTED = 1024
 
 
 class _Graph:
-    """It reads and writes fixed addresses, on the host too, so nothing else may allocate from its session."""
+    """It reads and writes fixed addresses, so nothing else may allocate from its session.
+
+    Nor may another graph: in the builds for CUDA 12, a second capture writes over host memory that the first reads.
+    """
 
     def __init__(
         self, session: ort.InferenceSession, feeds: dict[str, Feed], like: dict[str, DeviceArray], device: Device

@@ -1,7 +1,7 @@
-// Stands in for CUDA's driver, its runtime, cuBLAS and cuDNN, so that ONNX Runtime's real CUDA provider runs without a GPU.
+// Stands in for NVIDIA's libraries, so that ONNX Runtime's real CUDA provider runs without a GPU.
 //
-// There are two devices, whose memory is the host's. Copies and float matrix products are real, and other kernels do
-// nothing. Queued work runs as late as CUDA allows: only when something waits for its stream.
+// There are two devices, whose memory is the host's. Copies and float matrix products are real, convolutions fail,
+// and other kernels do nothing. Queued work runs as late as CUDA allows: only when something waits for its stream.
 // What the provider imports and this file lacks is generated, and returns success.
 
 #include <unistd.h>
@@ -195,7 +195,8 @@ int cudaSetDevice(int device) {
 int cudaDeviceGetAttribute(int* value, int attribute, int) {
   int capability = setting("compute capability", 80);
   enum { kWarpSize = 10, kMajor = 75, kMinor = 76 };
-  if (attribute == kMajor || attribute == kMinor) return written(value, attribute == kMajor ? capability / 10 : capability % 10);
+  if (attribute == kMajor) return written(value, capability / 10);
+  if (attribute == kMinor) return written(value, capability % 10);
   return written(value, attribute == kWarpSize ? 32 : 1024);
 }
 int cudaGetDeviceProperties(char* properties, int) {
@@ -245,17 +246,13 @@ int cudaMemset(void* target, int value, size_t bytes) { return cudaMemsetAsync(t
 int cudaMemcpyAsync(void* target, const void* source, size_t bytes, int direction, Stream* stream) {
   LOCKED;
   numbers["copies"]++;
-  if (direction != kHostToDevice) {
-    enqueue(stream, [=] { memmove(target, source, bytes); });
-    if (direction == kDeviceToHost && !is_pinned(target)) finish(resolved(stream));
-    return kSuccess;
+  if (direction == kHostToDevice && !is_pinned(source) && !resolved(stream)->captured) {
+    std::string staged((const char*)source, bytes);  // Pageable memory is read at once, and arrives later.
+    return enqueue(stream, [=] { memcpy(target, staged.data(), bytes); });
   }
-  std::string staged((const char*)source, bytes);
-  if (!is_pinned(source) && !resolved(stream)->captured) return enqueue(stream, [=] { memcpy(target, staged.data(), bytes); });
-  return enqueue(stream, [=] {  // Only the address is kept.
-    numbers["copies of changed memory"] += memcmp(staged.data(), source, bytes) != 0;
-    memcpy(target, source, bytes);
-  });
+  enqueue(stream, [=] { memmove(target, source, bytes); });
+  if (direction == kDeviceToHost && !is_pinned(target)) finish(resolved(stream));
+  return kSuccess;
 }
 int cudaMemcpy(void* target, const void* source, size_t bytes, int direction) {
   LOCKED;

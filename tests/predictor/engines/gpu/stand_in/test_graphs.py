@@ -6,7 +6,7 @@ import pytest
 
 from converters.converted import ROWS_KEY
 from predictor import Cancellation, RunCancelledError
-from tests.models import onnx_model
+from predictor.tensors import cuda_calls
 from tests.predictor.engines.gpu.stand_in.machine import (
     DOUBLING,
     ENDLESS,
@@ -58,15 +58,13 @@ def test_replays_read_their_inputs_and_their_results_last():
     assert (on_gpu(DOUBLING).run(held[-1:])[0].copy() == 8).all()
 
 
-def test_a_later_capture_leaves_the_host_memory_of_an_earlier_graph_alone():
-    """Concat reads its operands' addresses from the host, at each replay."""
-    graph = "(float[N, 2] x, float[N, 3] z) => (float[N, 7] y) { y = Concat <axis = 1> (x, z, x) }"
-    model = on_gpu(with_rows_apart(onnx_model(graph)), GRAPHS)
-    # The stand-in computes no Concat, so the comparison after a capture cannot be asked to pass.
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("predictor.engines.gpu.replay.compare", lambda *_: type("Agreed", (), {"problem": ""}))
-        assert all(repeat(model, rows(1, size), np.ones((size, 3), "f")) for size in (1, 300, 1))
-    assert count("copies of changed memory") == 0
+def test_the_first_four_shapes_each_keep_their_graph():
+    model, sizes = on_gpu(ROWS, GRAPHS), (1, 300, 2, 40, 5)
+    assert [repeat(model, rows(1, size)) for size in sizes] == [True] * 4 + [False]
+    reset()
+    for size in sizes:
+        np.testing.assert_array_equal(model.run([rows(size, size)])[0], rows(2 * size, size))
+    assert count("graph launches") == 4
 
 
 def test_a_cancelled_run_is_not_replayed():
@@ -100,6 +98,13 @@ def test_other_predictors_keep_out_of_a_capture():
             assert (result.copy() == 2).all()
     assert capturing.result()
     assert count("calls during a capture") == 0
+
+
+def test_a_capture_is_put_off_while_another_thread_uses_cuda():
+    model = on_gpu(ROWS, GRAPHS)
+    with cuda_calls.using(1):
+        assert not in_a_new_thread(repeat, model, rows(1))
+    assert repeat(model, rows(1))
 
 
 def test_clones_share_the_graphs():
