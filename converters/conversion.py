@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from converters import installed
@@ -31,6 +31,10 @@ def convert(source: PaddleSource, options: ConversionOptions, target: Target | N
     if target and (specialised := entries.load(target)):
         return specialised
     portable = entries.load(None) or entries.build(None, lambda: _convert(source, options))
+    if options.samples and portable.report.failure and installed.lacking_to_convert(options):
+        if (model := convert(source, replace(options, samples=[]), target)).report:
+            entries.warn(f"The samples cannot be compared with Paddle here, so {source.name} keeps its cached verdict.")
+        return model
     if not target or not _is_for_specialising(portable.report, options, target):
         return portable
     if portable.report.verification.status == "unverified":  # Its first run replaces it.
@@ -64,20 +68,31 @@ def fill_cache(
 ) -> Iterator[tuple[Target | None, ConvertedModel]]:
     """Makes and yields each entry that a load with `options` may ask for, whether or not it knows of `samples`."""
     entries = Entries(source, options)
-
-    def entry(target: Target | None, make: Callable[[], ConvertedModel]) -> ConvertedModel:
-        return entries.keep(target, make()) if samples else entries.build(target, make)
-
     portable: ConvertedModel | OnnxSource
-    if isinstance(source, PaddleSource):
-        portable = entry(None, lambda: _convert(source, replace(options, samples=[*options.samples, *samples])))
+    if isinstance(source, OnnxSource):
+        portable, targets = source, targets if options.rewrite else []
+    else:
+        portable = entries.build(None, lambda: _convert(source, options))
+        if samples and portable.report and (revised := _revised_by(samples, portable.report, source, options)):
+            portable = entries.keep(None, revised)
+            options = replace(options, samples=list(samples[:_SAMPLES_FOR_EACH_TARGET]))
+            entries.drop(targets)
         yield None, portable
         targets = [target for target in targets if _is_for_specialising(portable.report, options, target)]
-    else:
-        portable, targets = source, targets if options.rewrite else []
-    with_few = replace(options, samples=[*options.samples, *samples[:_SAMPLES_FOR_EACH_TARGET]])
     for target in targets:
-        yield target, entry(target, functools.partial(_specialise, portable, with_few, target))
+        yield target, entries.build(target, functools.partial(_specialise, portable, options, target))
+
+
+def _revised_by(
+    samples: Sequence[Feeds], report: ConversionReport, source: PaddleSource, options: ConversionOptions
+) -> ConvertedModel | None:
+    """None if the samples only confirm a verdict. It then stays, since generated inputs cover more cases."""
+    model = _convert_on(samples, report, source, options)
+    if report.verification.status == "unverified":
+        return model
+    if not model.report:
+        return model
+    return model if model.report.rewrite_failure != report.rewrite_failure else None
 
 
 def settle(
@@ -90,11 +105,7 @@ def settle(
 ) -> ConvertedModel:
     """Converts again what `report` calls `unverified`, on real inputs. The verdict is for the graph returned."""
     entries = Entries(source, options, is_cached)
-    # Passing now would not undo the rewrites' failure on a probe.
-    options = replace(options, samples=[feeds], rewrite=options.rewrite and not report.rewrite_failure)
-    portable = _convert(source, options)
-    if report.rewrite_failure:
-        portable.report.drop_rewrites(report.rewrite_failure)
+    portable, options = _convert_on([feeds], report, source, options), replace(options, samples=[feeds])
     is_settled = portable.report.verification.status in ("verified", "mismatch")
     if is_settled:
         portable = entries.keep(None, portable)
@@ -102,6 +113,17 @@ def settle(
         return portable
     specialised = _specialise(portable, options, target)
     return entries.keep(target, specialised) if is_settled else specialised
+
+
+def _convert_on(
+    samples: Sequence[Feeds], earlier: ConversionReport, source: PaddleSource, options: ConversionOptions
+) -> ConvertedModel:
+    # Passing now would not undo the rewrites' failure on a probe.
+    rewrite = options.rewrite and not earlier.rewrite_failure
+    model = _convert(source, replace(options, samples=list(samples), rewrite=rewrite))
+    if earlier.rewrite_failure:
+        model.report.drop_rewrites(earlier.rewrite_failure)
+    return model
 
 
 def _is_for_specialising(report: ConversionReport, options: ConversionOptions, target: Target) -> bool:

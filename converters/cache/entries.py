@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from converters.cache import keys, store
@@ -59,6 +59,10 @@ class Entries:
         # If another process came between, the entry is some other graph.
         return replace(loaded, source_digest=self.digest) if loaded and loaded.report == model.report else model
 
+    def drop(self, targets: Sequence[Target]) -> None:
+        for target in targets:
+            store.remove(self._request(target))
+
     def warn(self, trouble: str) -> None:
         if not self.trouble:
             self.trouble = trouble
@@ -90,4 +94,4 @@ def _cause(error: OSError) -> str:
 
 @functools.cache  # Python's own memory of warnings is wiped whenever a library touches the filters.
 def _warn_once(message: str) -> None:
-    warnings.warn(message, CacheWarning, stacklevel=1)
+    warnings.warn_explicit(message, CacheWarning, "paddle-ort", 0, __name__)  # No line of code is at fault.

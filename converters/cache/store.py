@@ -7,6 +7,7 @@ import io
 import json
 import mmap
 import os
+import shutil
 import time
 import zlib
 from collections.abc import Iterator
@@ -106,6 +107,12 @@ def store(key: str, model: ConvertedModel, source: str, target: str, versions: d
             file.write(checksum.to_bytes(_CHECKSUM_BYTES))
 
 
+def remove(request: str) -> None:
+    """Whatever versions made it."""
+    for path, _ in _files(private_folder("models"), f"{request}-*.entry"):
+        path.unlink(missing_ok=True)
+
+
 @contextlib.contextmanager
 def building(key: str, patience: float) -> Iterator[None]:
     """Lets one process build an entry while the others wait for it."""
@@ -143,6 +150,9 @@ def clear() -> int:
     files += _files(cache_root() / "tensorrt", "*/Tensorrt*")
     for path, _ in files:
         path.unlink(missing_ok=True)
+    for folder, _ in _files(cache_root() / "archives", "[0-9a-f]" * 16 + "*"):
+        files += [(path, status) for path, status in _files(folder, "**/*") if path.is_file()]
+        shutil.rmtree(folder)
     return sum(status.st_size for _, status in files)
 
 

@@ -15,6 +15,7 @@ from converters.options import Feeds, Target
 from converters.runtime.instruction_sets import INSTRUCTION_SETS
 from converters.sources.files import OnnxSource, PaddleSource, Source
 from predictor.engines.onnx_runtime import OrtEngine, explaining_failures
+from predictor.engines.variants import with_free_sizes
 from predictor.errors import warn, warn_of
 from predictor.settings import Settings
 
@@ -61,12 +62,21 @@ def _targets(settings: Settings, names: Sequence[str]) -> list[Target]:
 def _entries(settings: Settings, targets: Sequence[Target], samples: Sequence[Feeds]) -> Iterator[WarmEntry]:
     source, options = settings.source, settings.conversion_options()
     assert source is not None
+    has_declared_sizes = False
     for target, model in fill_cache(source, options, targets, samples):
         _require_usable(source, model)
         if isinstance(source, PaddleSource):
             warn_of(model.report, options)
+        if target is None:
+            inputs = OrtEngine(model, Settings(source, conversion=options)).inputs
+            has_declared_sizes = any(spec.loose_axes for spec in inputs)
         label = str(target or "portable") + (", any size" if options.free_sizes else "")
         yield WarmEntry(source.name, label, model.report.verification.status, Path(model.cache_entry))
+    if has_declared_sizes and not options.free_sizes:
+        try:
+            yield from _entries(with_free_sizes(settings), targets, ())  # The samples may all be of one size.
+        except ConversionError as error:
+            warn(f"Only inputs of the declared sizes will run without Paddle. {error}", CacheWarning)
 
 
 def _require_usable(source: Source, model: ConvertedModel) -> None:
@@ -88,9 +98,9 @@ def _share(source: Source, entries: Sequence[WarmEntry]) -> None:
     """An entry holds the weights, so it is no easier to read than the model's own files."""
     paths = [source.model] if isinstance(source, OnnxSource) else [source.program, source.params]
     files = [path for path in paths if isinstance(path, Path) and path.exists()]
-    unpacked = [path for path in files if path.is_relative_to(cache_root() / "archives")]
-    if private := [path for path in files if path not in unpacked and not path.stat().st_mode & stat.S_IROTH]:
+    if private := [path for path in files if not path.stat().st_mode & stat.S_IROTH]:
         warn(f"Other users cannot read {private[0]}, so they may not read its entries in the cache.", CacheWarning)
         return
+    unpacked = [path for path in files if path.is_relative_to(cache_root() / "archives")]
     for path in (*unpacked, *(entry.file for entry in entries)):
         share(path)

@@ -4,11 +4,16 @@ import importlib.util
 import json
 import shutil
 import textwrap
+from pathlib import Path
 
 import numpy as np
 import pytest
 
+from benchmarks.dockerfile import log_lines
+from benchmarks.paddlex_folders import describe_ocr_models
 from benchmarks.pages import draw_page
+from predictor.settings.plan import Plan
+from predictor.tensors.recordings import recordings_in
 from tests.models import load, python, trained
 
 START = """
@@ -60,25 +65,7 @@ def arguments(tmp_path_factory):
     draw_page(640, 330, seed=1).save(folder / "page.png")
     models = [shutil.copytree(trained(name), folder / name) for name in ("det", "rec", "cls")]
     keys = trained("rec").parents[1] / "ch_ppocr_rec" / "ppocr_keys_v1.txt"
-    decode = {"DecodeImage": {"channel_first": False, "img_mode": "BGR"}}
-    normalize = {"mean": [0.485, 0.456, 0.406], "std": [0.229, 0.224, 0.225], "order": "hwc", "scale": "1./255."}
-    steps = {
-        "det": [
-            decode,
-            {"DetResizeForTest": {"resize_long": 960}},
-            {"NormalizeImage": normalize},
-            {"ToCHWImage": None},
-        ],
-        "rec": [decode, {"RecResizeImg": {"image_shape": [3, 48, 320]}}],
-    }
-    after = {
-        "det": {"name": "DBPostProcess", "thresh": 0.3, "box_thresh": 0.6, "unclip_ratio": 1.5},
-        "rec": {"name": "CTCLabelDecode", "character_dict": keys.read_text("utf-8").splitlines()},
-    }
-    for name in steps:  # PaddleX reads its pre- and post-processing from here; JSON is YAML too.
-        settings = {"PreProcess": {"transform_ops": steps[name]}, "PostProcess": after[name]}
-        settings["Global"] = {"model_name": f"PP-OCRv4_mobile_{name}"}
-        (folder / name / "inference.yml").write_text(json.dumps(settings, ensure_ascii=False), "utf-8")
+    describe_ocr_models(folder, keys)
     return [folder / "page.png", *models, keys]
 
 
@@ -100,6 +87,30 @@ def test_the_final_result_is_as_on_paddle(client, arguments, tmp_path):
     assert (ours["texts"], ours["boxes"]) == (theirs["texts"], theirs["boxes"])
     np.testing.assert_allclose(ours["scores"], theirs["scores"], atol=1e-3)
     assert ours["paddle"] == (client == "paddleocr")  # The only one that uses more of Paddle than its predictor.
+
+
+def test_record_tune_and_run_on_paddleocr(arguments, tmp_path):
+    if not importlib.util.find_spec("paddleocr"):
+        pytest.skip("paddleocr is not installed")
+    (tmp_path / "app.py").write_text(START + textwrap.dedent(CLIENTS["paddleocr"]) + END)
+
+    def command(*args):
+        done = python("-m", "predictor", *args, cwd=tmp_path, env=OFFLINE | {"HOME": str(tmp_path)})
+        assert done.returncode == 0, done.stderr
+        return done
+
+    before = command("exec", "--record", "inputs", "app.py", *arguments)
+    assert len(recordings_in(tmp_path / "inputs")) == 3
+    for name in ("det", "cls"):  # Tuning one model is enough, and shows that the others get no plan.
+        shutil.rmtree(next((tmp_path / "inputs").glob(f"{name}-*")))
+    command("tune", "inputs", "-o", "plans", "--seconds", "0.01", "--threads", "1")
+    (plan,) = map(Plan.load, (tmp_path / "plans").iterdir())
+    after = command("exec", "--plan", "plans", "--log", "python", "app.py", *arguments)
+    ran = {Path(line["model"]).parent.name: line for line in log_lines(after.stderr)}
+    assert {name: line["plan"] for name, line in ran.items()} == {"det": "no", "rec": "yes", "cls": "no"}
+    assert (ran["rec"]["precision"], ran["rec"]["threads"]) == (plan.precision, "1")
+    texts = [json.loads(done.stdout.splitlines()[-1])["texts"] for done in (before, after)]
+    assert texts[0] == texts[1] != []
 
 
 @pytest.mark.hub

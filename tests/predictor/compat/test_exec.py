@@ -1,4 +1,6 @@
+import http.client
 import signal
+import socket
 import subprocess
 import sys
 import textwrap
@@ -125,3 +127,55 @@ def test_patching_from_inside_a_program(dense, before):
     code = f"{before}\nimport predictor\npredictor.patch_paddle()\npredictor.patch_paddle()\n{CLIENT}\n"
     found = script(code + "print(infer(sys.argv[1]), paddle.inference is predictor)", dense)
     assert found == f"{ANSWER.replace('False', str(bool(before)))} True"
+
+
+WHO = "import os, sys, paddle.inference as p; print(p.Config.__name__, os.getenv('PADDLE_ORT_THREADS'), sys.argv[1:])"
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="has shell scripts")
+@pytest.mark.parametrize("command", ["python app.py", "tool", "./start.sh", "manage", "-u app.py"])
+def test_it_runs_what_people_type(tmp_path, command):
+    (tmp_path / "bin").mkdir()
+    (tmp_path / "tool").mkdir()  # A project's package often has its command's name.
+    files = {
+        "app.py": WHO,
+        "bin/tool": f"#!{sys.executable}\n{WHO}",
+        "start.sh": '#!/bin/sh\nexec python app.py "$@"',
+        "manage": f"#!/some/other/python3\n{WHO}",
+    }
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+    args = ["exec", "--threads", "3", *command.split(), "--threads", "4", "--", "--help"]
+    done = python("-m", "predictor", *args, cwd=tmp_path, env={"PATH": f"{tmp_path / 'bin'}:/usr/bin:/bin"})
+    assert done.stdout == "AnalysisConfig 3 ['--threads', '4', '--', '--help']\n", done.stderr
+
+
+def test_another_environment_is_told_that_it_is_not_covered(tmp_path):
+    python("-m", "venv", "--without-pip", tmp_path)
+    (tmp_path / "paddle.py").touch()
+    done = python("-m", "predictor", "exec", tmp_path / "bin" / "python", "-c", "import paddle", cwd=tmp_path)
+    assert (done.returncode, done.stderr.count("paddle-ort is not active in")) == (0, 1)
+
+
+@pytest.mark.parametrize("options", [[], ["--preload"]])
+def test_gunicorn(dense, tmp_path, options):
+    pytest.importorskip("gunicorn")
+    application = f"""
+model = create_predictor(Config({str(dense)!r}))
+def app(environ, start_response):
+    start_response("200 OK", [])
+    answer = round(float(model.run([np.ones((1, 4), "f")])[0].sum()), 1)
+    return [str((model.backend, answer, "paddle.base" in sys.modules)).encode()]
+"""
+    (tmp_path / "app.py").write_text(CLIENT + application)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        command = [sys.executable, "-m", "predictor", "exec", "gunicorn", "-w2", f"-bfd://{listener.fileno()}"]
+        how = {"cwd": tmp_path, "env": environment({"HOME": str(tmp_path)}), "pass_fds": [listener.fileno()]}
+        with subprocess.Popen([*command, *options, "app:app"], **how) as server:
+            try:
+                connection = http.client.HTTPConnection(*listener.getsockname(), timeout=120)
+                connection.request("GET", "/")
+                assert connection.getresponse().read().decode() == ANSWER
+            finally:
+                server.terminate()
