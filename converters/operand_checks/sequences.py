@@ -8,7 +8,7 @@ import numpy as np
 
 from converters.graph.builder import Builder, Var
 from converters.lowerings.recurrent import may_be_any_number
-from converters.operand_checks.conditions import any_of, differ, has_size, not_empty, not_nan
+from converters.operand_checks.conditions import any_of, differ, finite, has_size, not_empty, not_nan
 from converters.operand_checks.registry import Check, Checks, checks
 from converters.paddle_model.program import Op
 
@@ -38,6 +38,12 @@ def rnn_values(g: Builder, x: Var, initial: list[Var], weights: list[Var], lengt
         yield Check(g.IsInf(state), state, "an initial state holds an infinity")
         if is_relu and lengths is not None:  # How long Paddle keeps this NaN depends on the other rows.
             yield not_nan(state)
+
+
+@checks("lstm", "gru")
+def old_recurrent(g: Builder, x: Var, *_: Var | None) -> Checks:
+    yield not_empty(x)
+    yield finite(x)  # The fused kernels turn NaN into plausible numbers.
 
 
 @checks("frame", "stft")

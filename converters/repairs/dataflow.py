@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from converters.paddle_model.program import Block, Op, Program, Value
+import numpy as np
+
+from converters.paddle_model.program import Block, Op, Program, TensorType, Value
 
 # These in-place operators touch only running statistics or aliases, which inference never changes.
 _HARMLESS = ("batch_norm_", "sync_batch_norm_", "rnn_", "share_data_", "fake_", "moving_average_", "quantize_linear_")
@@ -27,6 +29,15 @@ def remove_mutation(program: Program) -> None:
         if target := _overwritten(op):
             storage[op.results[0]] = storage.get(target, target)
     _rewire(program.body, storage, {})
+
+
+def pass_offsets(program: Program) -> None:
+    """A recurrent layer reads its LoD from its input. Where a `lod_reset` states it, it becomes a last operand."""
+    for op in program.body.walk():
+        source = op.operands[0].producer if op.name in ("lstm", "gru") and op.operands[0] else None
+        offsets = source.operands[1] if source and source.name == "lod_reset" else None
+        if source and offsets and offsets.type == TensorType(np.dtype(np.int32), (None,)):
+            op.operands = [source.operands[0], *op.operands[1:], offsets]
 
 
 def drop_dead_operators(program: Program) -> None:

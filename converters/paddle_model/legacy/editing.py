@@ -2,13 +2,20 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 
 from paddle.base import core
 
+_NUMBERS = itertools.count()
+
 
 def blocks(program: core.ProgramDesc) -> list[core.BlockDesc]:
     return [program.block(index) for index in range(program.num_blocks())]
+
+
+def operators(block: core.BlockDesc) -> list[core.OpDesc]:
+    return [block.op(index) for index in range(block.op_size())]
 
 
 def last_to_first(program: core.ProgramDesc) -> Iterator[tuple[core.BlockDesc, int, core.OpDesc]]:
@@ -22,8 +29,13 @@ def variable(block: core.BlockDesc, name: str) -> core.VarDesc:
     return block.find_var_recursive(name.encode())
 
 
-def new_variable(block: core.BlockDesc, dtype: core.VarDesc.VarType, shape: list[int]) -> str:
-    made = block.var(f"inserted.{block.id}.{len(block.all_vars())}".encode())
+def is_tensor(block: core.BlockDesc, name: str) -> bool:
+    var = variable(block, name)
+    return var is not None and var.type() == core.VarDesc.VarType.DENSE_TENSOR
+
+
+def new_variable(block: core.BlockDesc, dtype: core.VarDesc.VarType, shape: list[int], name: str = "") -> str:
+    made = block.var((name or f"inserted.{next(_NUMBERS)}").encode())
     made.set_type(core.VarDesc.VarType.DENSE_TENSOR)
     made.set_dtype(dtype)
     made.set_shape(shape)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from paddle.base import core
 from paddle.base.proto import framework_pb2 as pb
 
-from converters.paddle_model.legacy.editing import blocks, insert, last_to_first, variable
+from converters.paddle_model.legacy.editing import blocks, insert, last_to_first, new_variable, variable
 from converters.paddle_model.program import Json, tagged, top_block
 
 _BROADCAST_BY_AXIS = {
@@ -43,6 +43,14 @@ def update_ranks(program: core.ProgramDesc) -> None:
                 changed.add(name)
             else:
                 var.set_shape(before[name])
+
+
+def restore_norm_outputs(program: core.ProgramDesc) -> None:
+    """Exports drop the second output of `norm`, and the translator insists on it."""
+    for block, _, op in last_to_first(program):
+        if op.type() == "norm" and not op.outputs().get("Norm"):
+            result = variable(block, op.output("Out")[0])
+            op.set_output("Norm", [new_variable(block, result.dtype(), result.shape())])
 
 
 def spell_out_whole_reductions(program: core.ProgramDesc) -> None:

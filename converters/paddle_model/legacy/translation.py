@@ -11,20 +11,24 @@ from paddle.base import core
 from paddle.base.proto import framework_pb2 as pb
 
 from converters.errors import ModelError
+from converters.paddle_model.legacy.attributes import lacks_attributes, with_current_attributes
+from converters.paddle_model.legacy.editing import last_to_first
 from converters.paddle_model.legacy.repairs import (
     align_broadcasts,
     keep_exact_constants,
     restore_decreased_axes,
+    restore_norm_outputs,
     spell_out_whole_reductions,
     unwrap_appends_in_branches,
     update_ranks,
 )
-from converters.paddle_model.legacy.respelling import respell_operators
-from converters.paddle_model.program import Json, TensorType
-from converters.paddle_model.weights import tensor_type
+from converters.paddle_model.legacy.respelling import is_dropped, respell_for_running, respell_for_translation
+from converters.paddle_model.legacy.respellings.registry import RESPELLINGS
+from converters.paddle_model.program import Json
+from converters.paddle_model.weights import Parameters, tensor_type
 from converters.runtime.memory_files import memory_files
 
-_SCALAR_FIELDS = {pb.INT: "i", pb.LONG: "l", pb.FLOAT: "f", pb.FLOAT64: "float64", pb.BOOLEAN: "b", pb.STRING: "s"}
+_SAVED_TYPES = (pb.VarType.DENSE_TENSOR, pb.VarType.VOCAB)
 
 
 def parse_description(data: bytes, file: str) -> pb.ProgramDesc:
@@ -39,30 +43,44 @@ def parse_description(data: bytes, file: str) -> pb.ProgramDesc:
     return description
 
 
-def saved_parameters(description: pb.ProgramDesc) -> dict[str, TensorType]:
+def saved_parameters(description: pb.ProgramDesc) -> Parameters:
     """Everything in the weights file, which may be more than the operators use."""
     return {
-        var.name: tensor_type(var.type.dense_tensor.tensor)
+        var.name: tensor_type(var.type.dense_tensor.tensor) if var.type.type == pb.VarType.DENSE_TENSOR else None
         for var in description.blocks[0].vars
-        if var.persistable and var.type.type == pb.VarType.DENSE_TENSOR and var.name not in ("feed", "fetch")
+        if var.persistable and var.type.type in _SAVED_TYPES and var.name not in ("feed", "fetch")
     }
 
 
 def unknown_operators(description: pb.ProgramDesc) -> list[str]:
-    """Operators that the installed Paddle has dropped, or that came from a plug-in."""
+    """Operators from a plug-in, or that the installed Paddle has dropped and that have no respelling."""
     used = {op.type for block in description.blocks for op in block.ops}
-    return sorted(used - set(core.get_all_op_names()))
+    return sorted(used - set(core.get_all_op_names()) - set(RESPELLINGS))
+
+
+def runnable(description: pb.ProgramDesc) -> bytes:
+    """The program as it is or, if the installed Paddle cannot run that, its equivalent in today's operators.
+
+    May kill the process: call it through `isolated`.
+    """
+    saved = description.SerializeToString()
+    is_outdated = any(lacks_attributes(op) for block in description.blocks for op in block.ops)
+    program = _updated(description)
+    if not is_outdated and not any(is_dropped(op) for _, _, op in last_to_first(program)):
+        return saved
+    respell_for_running(program)
+    return program.serialize_to_string()
 
 
 def translate(description: pb.ProgramDesc) -> Json:
     """May kill the process: call it through `isolated`."""
-    _update_attributes(description)
-    program = core.ProgramDesc(description.SerializeToString())
+    program = _updated(description)
     unwrap_appends_in_branches(program)
+    respell_for_translation(program)
+    restore_norm_outputs(program)
     update_ranks(program)
     spell_out_whole_reductions(program)
     align_broadcasts(program)
-    respell_operators(program)
     keep_exact_constants(program)
     document = serialize(paddle.pir.translate_to_pir(program))
     restore_decreased_axes(description, document)
@@ -81,15 +99,5 @@ def program_version() -> int:
     return serialize(paddle.pir.Program())["base_code"]["version"]
 
 
-def _update_attributes(description: pb.ProgramDesc) -> None:
-    """Paddle's executor fills in new attributes and accepts old integer types. Its translator does neither."""
-    protos = paddle.base.framework.OpProtoHolder.instance().op_proto_map
-    for op in (op for block in description.blocks for op in block.ops if op.type in protos):
-        saved = {attr.name: attr for attr in op.attrs}
-        defaults = core.get_op_attrs_default_value(op.type.encode())
-        for formal in protos[op.type].attrs:
-            attr, field = saved.get(formal.name), _SCALAR_FIELDS.get(formal.type)
-            if field and attr is None and formal.name in defaults and not formal.extra:
-                op.attrs.add(name=formal.name, type=formal.type, **{field: defaults[formal.name]})
-            elif attr is not None and attr.type == pb.INT and formal.type == pb.FLOAT:
-                attr.type, attr.f = pb.FLOAT, attr.i
+def _updated(description: pb.ProgramDesc) -> core.ProgramDesc:
+    return core.ProgramDesc(with_current_attributes(description).SerializeToString())
