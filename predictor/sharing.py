@@ -12,16 +12,24 @@ from converters.sources.files import Source
 from predictor.cancellation import Cancellation
 from predictor.engines.choice import load_engine
 from predictor.engines.engine import Engine
+from predictor.engines.variants import Variants
 from predictor.settings import Settings
 
 _borrower: ContextVar[Borrower | None] = ContextVar("borrower", default=None)
 
 
 def open_engine(settings: Settings) -> Engine:
-    """A new engine; but in a server's worker, the one that its fellows use, and `settings` gain the server's."""
     if borrower := _borrower.get():
-        return cast(Engine, _Borrowed(borrower.shared.engine_for(settings), borrower))
+        variants = borrower.shared.variants_for(settings)
+        return cast(Engine, _Borrowed(cast(Variants, variants.engine), borrower))
     return load_engine(settings)
+
+
+def open_variants(settings: Settings) -> Variants:
+    """Loads the model; but a server's worker gets what its fellows use, and `settings` gain the server's."""
+    if borrower := _borrower.get():
+        return cast(Variants, _Borrowed(borrower.shared.variants_for(settings), borrower))
+    return Variants(load_engine(settings), settings)
 
 
 class SharedEngines:
@@ -29,10 +37,10 @@ class SharedEngines:
 
     def __init__(self, imposed: Settings, before_opening: Callable[[Source], None]) -> None:
         self._imposed, self._before_opening = imposed, before_opening
-        self._opened: list[tuple[Settings, Engine]] = []
+        self._opened: list[tuple[Settings, Variants]] = []
         self._lock = threading.Lock()
 
-    def engine_for(self, settings: Settings) -> Engine:
+    def variants_for(self, settings: Settings) -> Variants:
         imposed = self._imposed
         if settings.source == imposed.source:  # The served model itself, with its plan and samples.
             vars(settings).update(vars(imposed.copy()))
@@ -42,17 +50,17 @@ class SharedEngines:
             settings.gpu.enabled, settings.gpu.device_id = True, imposed.gpu.device_id
         key = replace(settings, conversion=replace(settings.conversion, samples=[]))  # Arrays do not compare.
         with self._lock:
-            for other, engine in self._opened:
+            for other, variants in self._opened:
                 if other == key:
-                    return engine
+                    return variants
             assert settings.source is not None
             self._before_opening(settings.source)
-            self._opened.append((key, engine := load_engine(settings)))
-            return engine
+            self._opened.append((key, variants := Variants(load_engine(settings), settings)))
+            return variants
 
     @property
     def engines(self) -> list[Engine]:
-        return [engine for _, engine in self._opened]
+        return [variants.engine for _, variants in self._opened]
 
 
 class Borrower:
@@ -75,17 +83,17 @@ class Borrower:
 
 
 class _Borrowed:
-    def __init__(self, engine: Engine, borrower: Borrower) -> None:
-        self._engine, self._borrower = engine, borrower
+    def __init__(self, variants: Variants, borrower: Borrower) -> None:
+        self._variants, self._borrower = variants, borrower
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._engine, name)
+        return getattr(self._variants, name)
 
     def run(self, feeds: dict[str, Any], wanted: Sequence[int] | None, cancellation: Cancellation) -> list[Any]:
         self._borrower.runs.add(cancellation)
         try:
             if reason := self._borrower.request.reason:
                 raise reason
-            return self._engine.run(feeds, wanted, cancellation)
+            return self._variants.run(feeds, wanted, cancellation)
         finally:
             self._borrower.runs.discard(cancellation)

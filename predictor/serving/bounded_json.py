@@ -13,7 +13,7 @@ from typing import Any
 
 import orjson
 
-from predictor.serving.protocol import MAX_ENTRIES, MAX_STRINGS, PIECE_BYTES, RequestError
+from predictor.serving.protocol import MAX_ENTRIES, MAX_STRINGS, PIECE_BYTES, Buffer, RequestError
 
 MAX_DEPTH = 64
 MAX_CONTAINERS = 2**17
@@ -59,8 +59,8 @@ class Numbers:
 
 def loads_request(text: bytes | bytearray, end: int) -> tuple[Any, dict[str, Numbers]]:
     """In the value, a random string stands for each long "data" array of numbers. The dict has those arrays."""
-    kept: list[bytes | bytearray] = []
-    arrays, position = {}, 0
+    kept: list[Buffer] = []
+    arrays, position, view = {}, 0, memoryview(text)
     for found in itertools.islice(_DATA_ARRAY.finditer(text, 0, end), MAX_ENTRIES if end > PIECE_BYTES else 0):
         # An array of numbers is followed by the next key, or by the end of its object.
         start, after = found.end() - 1, end
@@ -69,9 +69,9 @@ def loads_request(text: bytes | bytearray, end: int) -> tuple[Any, dict[str, Num
         stop = text.rfind(b"]", start, after) + 1
         if stop - start > PIECE_BYTES // 16 and text[stop : after + 1].translate(None, b" \t\r\n") in (b"}", b',"'):
             arrays[key := secrets.token_hex(8)] = Numbers(text, start, stop)
-            kept += [text[position:start], f'"{key}"'.encode()]
+            kept += [view[position:start], f'"{key}"'.encode()]
             position = stop
-    return loads(b"".join([*kept, text[position:end]])), arrays
+    return loads(b"".join([*kept, view[position:end]])), arrays
 
 
 def _parsed(text: bytes | bytearray) -> Any:
