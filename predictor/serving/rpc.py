@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import functools
 import inspect
 from collections.abc import Awaitable, Callable
@@ -11,42 +10,25 @@ from typing import Any
 
 import grpc
 
-from predictor.engines.memory import resident_bytes
 from predictor.serving import descriptions, rpc_codec
 from predictor.serving.budget import Hold
 from predictor.serving.messages import MESSAGES
 from predictor.serving.protocol import RequestError
+from predictor.serving.rpc_calls import Calls, RpcCall
 from predictor.serving.service import Service, as_refusal
 
 _INFERENCE, _HEALTH = "inference.GRPCInferenceService", "grpc.health.v1.Health"
 _OPEN_METHODS = ("ServerLive", "ServerReady", "Check", "Watch")  # Orchestrators probe these without credentials.
-_CODES = {
-    400: grpc.StatusCode.INVALID_ARGUMENT,
-    401: grpc.StatusCode.UNAUTHENTICATED,
-    403: grpc.StatusCode.PERMISSION_DENIED,
-    404: grpc.StatusCode.NOT_FOUND,
-    408: grpc.StatusCode.DEADLINE_EXCEEDED,
-    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
-    500: grpc.StatusCode.INTERNAL,
-    503: grpc.StatusCode.UNAVAILABLE,
-    504: grpc.StatusCode.DEADLINE_EXCEEDED,
-}
 _SERVING, _NOT_SERVING, _SERVICE_UNKNOWN = 1, 2, 3
 _WATCH_SECONDS = 0.5
-_TURN_SECONDS = 0.005
-_CHECK_SECONDS = 0.05
 
-Method = Callable[[Any, Hold], Awaitable[None]]
+Method = Callable[[RpcCall, Hold], Awaitable[None]]
 
 
 class GrpcService:
-    """Every method is declared as a stream, which is the same on the wire. For a unary one, gRPC would read the
-    message before its token is checked, and would wait for the client with no limit, both to read and to write.
-    """
-
     def __init__(self, service: Service) -> None:
         self._service = service
-        self._turn_to_read = asyncio.Lock()
+        self._calls = Calls(service.limits)
 
     def handlers(self) -> list[grpc.GenericRpcHandler]:
         service, simple = self._service, functools.partial(functools.partial, self._simple)
@@ -77,31 +59,30 @@ class GrpcService:
         ]
 
     def _guarded(self, name: str, method: Method) -> grpc.RpcMethodHandler:
-        async def call(_: Any, context: Any) -> None:
+        async def answer(rpc: RpcCall) -> RequestError | None:
             try:
                 if name not in _OPEN_METHODS:
-                    self._service.authorize(dict(context.invocation_metadata()).get("authorization", ""))
+                    self._service.authorize(rpc.authorization)
                 with Hold(self._service.budget) as hold:
-                    return await method(context, hold)
+                    await method(rpc, hold)
             except Exception as error:
-                refusal = as_refusal(error)
-            await context.abort(_CODES[refusal.status], str(refusal))
+                return as_refusal(error)
+            return None
 
-        return grpc.stream_stream_rpc_method_handler(call)
+        return self._calls.handler(answer)
 
-    async def _simple(self, takes: str, gives: str, answer: Callable[[Any], Any], context: Any, hold: Hold) -> None:
-        fields = answer(takes and await self._read(takes, context, hold))
+    async def _simple(self, takes: str, gives: str, answer: Callable[[Any], Any], rpc: RpcCall, hold: Hold) -> None:
+        fields = answer(takes and await self._read(takes, rpc, hold))
         fields = await fields if inspect.isawaitable(fields) else fields
-        await self._write(MESSAGES[gives](**fields).SerializeToString(), context, hold)
+        await self._write(MESSAGES[gives](**fields).SerializeToString(), rpc, hold)
 
-    async def _infer(self, context: Any, hold: Hold) -> None:
-        """gRPC itself cancels this when the client's deadline passes or it hangs up."""
-        service, message = self._service, await self._read("ModelInferRequest", context, hold)
+    async def _infer(self, rpc: RpcCall, hold: Hold) -> None:
+        service, message = self._service, await self._read("ModelInferRequest", rpc, hold)
         with service.admitted(message.model_name, message.model_version) as model:
             call = await service.compute(hold.size, lambda: model.signature.call_for(rpc_codec.request_from(message)))
             message, call.binary = None, frozenset()  # Only what the call needs of it stays in memory.
             (response,) = await service.answer(model, call, hold, rpc_codec.render)
-            await self._write(bytes(response), context, hold)
+            await self._write(bytes(response), rpc, hold)
 
     def _configuration(self, request: Any) -> dict[str, Any]:
         model = self._service.models.find(request.name, request.version)
@@ -131,40 +112,27 @@ class GrpcService:
             raise RequestError(f"The only service is {_INFERENCE}.", 404)
         return {"status": status}
 
-    async def _watch(self, context: Any, hold: Hold) -> None:
-        name, told = (await self._read("HealthCheckRequest", context, hold)).service[:100], None
+    async def _watch(self, rpc: RpcCall, hold: Hold) -> None:
+        name, told = (await self._read("HealthCheckRequest", rpc, hold)).service[:100], None
         hold.resize(0)
         while True:
             if (status := self._health(name)) != told:
-                await self._write(MESSAGES["HealthCheckResponse"](status=status).SerializeToString(), context, hold)
+                await self._write(MESSAGES["HealthCheckResponse"](status=status).SerializeToString(), rpc, hold)
                 told = status
             if self._service.is_draining:
                 return
-            await asyncio.sleep(_WATCH_SECONDS)
+            with rpc.waiting_for_client():
+                await asyncio.sleep(_WATCH_SECONDS)
 
-    async def _read(self, kind: str, context: Any, hold: Hold) -> Any:
+    async def _read(self, kind: str, rpc: RpcCall, hold: Hold) -> Any:
         async with hold.transfer():
-            data = await self._receive(context)
-        if data is grpc.aio.EOF:
+            data = await rpc.read()
+        if data is None:
             raise RequestError(f"The call brought no {kind} of at most {self._service.limits.body_bytes} bytes.")
         hold.resize(len(data))
         return await self._service.compute(len(data), lambda: rpc_codec.parse(kind, data, self._service.limits))
 
-    async def _receive(self, context: Any) -> Any:
-        """gRPC shows us no byte of a message until it is whole and inflated, so two rules stand in for counting."""
-        with contextlib.ExitStack() as stack:
-            async with self._turn_to_read:  # 1. Those that have arrived already are inflated one at a time.
-                stack.callback((reading := asyncio.ensure_future(context.read())).cancel)
-                await asyncio.wait([reading], timeout=_TURN_SECONDS)
-            before = None
-            while not reading.done():  # 2. One that is arriving is refused if meanwhile the process grows too much.
-                with contextlib.suppress(OSError):
-                    before = before or resident_bytes()
-                    if resident_bytes() - before > self._service.limits.held_bytes:
-                        raise RequestError("The server holds as much data as it may. Try again shortly.", 503)
-                await asyncio.wait([reading], timeout=_CHECK_SECONDS)
-            return reading.result()
-
-    async def _write(self, data: bytes, context: Any, hold: Hold) -> None:
+    async def _write(self, data: bytes, rpc: RpcCall, hold: Hold) -> None:
+        hold.resize(2 * len(data))  # gRPC keeps a copy.
         async with hold.transfer():
-            await context.write(data)
+            await rpc.write(data)

@@ -23,6 +23,7 @@ _CONTENTS = {
 _CONFIG_TYPES = "BOOL UINT8 UINT16 UINT32 UINT64 INT8 INT16 INT32 INT64 FP16 FP32 FP64 STRING BF16"
 # Protobuf's wire types, and what each thing takes once it is parsed.
 _VARINT, _FIXED_64, _DELIMITED, _FIXED_32 = 0, 1, 2, 5
+_RAW_OUTPUT_TAG = bytes([6 << 3 | _DELIMITED])
 _PACKED_BYTES = {"shape": 8, "int64s": 8, "uint64s": 8, "ints": 4, "uints": 4, "bools": 1}
 _MAX_FIELDS = MAX_STRINGS + 64 * MAX_ENTRIES
 
@@ -54,8 +55,10 @@ def render(about: dict[str, str], call: Call, outputs: Sequence[Output], limits:
     for output in outputs:
         parameters = [{"key": key, "value": {"string_param": value}} for key, value in output.parameters.items()]
         response.outputs.add(**output.header, parameters=parameters)
-        response.raw_output_contents.append(bytes(tensors.to_bytes(output.array)))
-    return [response.SerializeToString()]
+    parts = [response.SerializeToString()]
+    for data in (tensors.to_bytes(output.array) for output in outputs):  # Protobuf would copy each four times.
+        parts += [_RAW_OUTPUT_TAG, _as_varint(len(data)), data]
+    return [b"".join(parts)]
 
 
 def configuration(described: dict[str, Any]) -> dict[str, Any]:
@@ -120,3 +123,7 @@ def _varint(data: memoryview, start: int) -> tuple[int, int]:
         if data[start + index] < 128:
             return value, start + index + 1
     raise DecodeError
+
+
+def _as_varint(value: int) -> bytes:
+    return bytes([value]) if value < 128 else bytes([value & 127 | 128]) + _as_varint(value >> 7)

@@ -10,6 +10,7 @@ import signal
 import socket
 import ssl
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ import grpc
 from predictor.serving.connections import HttpServer
 from predictor.serving.protocol import GREETING_SECONDS, IDLE_CONNECTION_SECONDS
 from predictor.serving.rpc import GrpcService
+from predictor.serving.rpc_calls import MAX_CALLS
 from predictor.serving.service import Service
 from predictor.serving.telemetry import JsonHandler, log
 
@@ -28,7 +30,6 @@ else:
     from uvloop import run
 
 _MAX_CONNECTIONS = 1024
-_MAX_STREAMS = 256  # Calls at once on one gRPC connection.
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,7 @@ async def _run(service: Service, network: Network) -> None:
         ssl_handshake_timeout=GREETING_SECONDS if tls else None,
     )
     rpc, rpc_port = _grpc_server(service, network, str(address[0]), min(4 * _MAX_CONNECTIONS, files // 4))
-    await rpc.start()
+    rpc.start()
     for name, event in {"SIGTERM": stopping, "SIGINT": stopping, "SIGHUP": reloading}.items():
         if hasattr(signal, name):
             signal.signal(getattr(signal, name), lambda *_, event=event: loop.call_soon_threadsafe(event.set))
@@ -87,7 +88,7 @@ async def _run(service: Service, network: Network) -> None:
     finally:
         log("draining")
         listener.close()
-        await asyncio.gather(service.drain(), rpc.stop(service.limits.seconds))
+        await asyncio.gather(service.drain(), asyncio.to_thread(rpc.stop(service.limits.seconds).wait))
         http.pre_shutdown()
         await http.shutdown(1)
         for model in service.models:
@@ -102,17 +103,18 @@ async def _keep_loaded(service: Service, reloading: asyncio.Event) -> None:
         await service.models.reload()
 
 
-def _grpc_server(service: Service, network: Network, host: str, connections: int) -> tuple[grpc.aio.Server, int | None]:
+def _grpc_server(service: Service, network: Network, host: str, connections: int) -> tuple[grpc.Server, int | None]:
     options = {
         "grpc.so_reuseport": 0,
         "grpc.max_receive_message_length": service.limits.body_bytes,
         "grpc.max_allowed_incoming_connections": connections,
-        "grpc.max_concurrent_streams": _MAX_STREAMS,
+        "grpc.max_concurrent_streams": MAX_CALLS,
         "grpc.server_handshake_timeout_ms": 1000 * GREETING_SECONDS,
         "grpc.max_connection_idle_ms": 1000 * IDLE_CONNECTION_SECONDS,
         "grpc.keepalive_time_ms": 1000 * IDLE_CONNECTION_SECONDS,
     }
-    server = grpc.aio.server(handlers=GrpcService(service).handlers(), options=list(options.items()))
+    threads, handlers = ThreadPoolExecutor(MAX_CALLS, "paddle-ort gRPC"), GrpcService(service).handlers()
+    server = grpc.server(threads, handlers, options=list(options.items()), maximum_concurrent_rpcs=MAX_CALLS)
     port = (network.port and network.port + 1) if network.grpc_port is None else network.grpc_port
     target = f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
     try:

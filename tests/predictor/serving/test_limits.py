@@ -105,11 +105,26 @@ def test_silent_grpc_calls_shut_out_nobody_and_end(strict):
     nothing = queue.SimpleQueue()
     with grpc.insecure_channel(strict.grpc) as channel:
         method = channel.stream_unary("/inference.GRPCInferenceService/ModelInfer")
-        silent = [method.future(iter(nothing.get, None)) for _ in range(20)]
+        silent = [method.future(iter(nothing.get, None)) for _ in range(300)]
         assert Client(strict, "grpc").infer("dense", {"x0": X}).as_numpy("fetch_name_0").shape == (2, 300)
-        assert {future.exception(30).code() for future in silent} == {grpc.StatusCode.DEADLINE_EXCEEDED}
+        assert {future.exception(30).code() for future in silent} == {grpc.StatusCode.CANCELLED}
     for _ in silent:
         nothing.put(None)
+
+
+def test_an_unread_grpc_response_is_counted_and_dropped(strict):
+    import grpc
+    from tritonclient.grpc import service_pb2
+
+    x = np.zeros((30_000, 4), "f")
+    tensor = {"name": "x0", "datatype": "FP32", "shape": x.shape}
+    message = service_pb2.ModelInferRequest(model_name="dense", inputs=[tensor], raw_input_contents=[x.tobytes()])
+    with grpc.insecure_channel(strict.grpc) as channel:
+        unread = channel.unary_stream("/inference.GRPCInferenceService/ModelInfer")(message.SerializeToString())
+        assert eventually(lambda: held(strict) > 36e6)
+        assert eventually(lambda: held(strict) == 0)
+        with pytest.raises(grpc.RpcError, match="CANCELLED"):
+            next(unread)
 
 
 def test_a_small_body_that_inflates_takes_little_memory(strict):
