@@ -17,7 +17,8 @@ RUN uv pip freeze --python /opt/full | sed -nE 's/^onnxruntime(-gpu)?==/onnxrunt
 ARG UV_COMPILE_BYTECODE=1
 RUN python -m venv --without-pip /opt/runtime \
     && uv pip install --python /opt/runtime -r /opt/source/requirements-runtime.txt -c /opt/same-runtime.txt \
-    && uv pip install --python /opt/runtime --no-deps /opt/source
+    && uv pip install --python /opt/runtime --no-deps /opt/source \
+    && find /opt/runtime -path '*/numpy/*tests/*' -name 'test_*' -type f -delete
 
 # Your application's packages and models. This one asks for an OpenCV that needs a desktop's libraries.
 RUN uv pip install --python /opt/runtime --no-deps rapidocr-paddle==1.4.5 \
