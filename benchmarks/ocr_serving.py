@@ -46,18 +46,26 @@ class ServerFailed(Exception):
     pass
 
 
-def post(port: int, path: str, body: bytes, kind: str) -> dict:
+def ask(port: int, path: str, body: bytes | None = None, kind: str = "application/json") -> bytes:
     with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=WAIT_SECONDS)) as connection:
-        connection.request("POST", path, body, {"Content-Type": kind})
+        connection.request("POST" if body else "GET", path, body, {"Content-Type": kind})
         response = connection.getresponse()
         if response.status != 200:
             raise ServerFailed(f"status {response.status}: {response.read()[:200]!r}")
-        return json.load(response)
+        return response.read()
+
+
+def is_ready(port: int, health: str) -> bool:
+    try:
+        ask(port, health)
+    except (ServerFailed, OSError):
+        return False
+    return True
 
 
 @contextlib.contextmanager
-def listening(*arguments: str) -> Iterator[int]:
-    """Runs `python -m ARGUMENTS` on a free port."""
+def serving(health: str, *arguments: str) -> Iterator[int]:
+    """Runs `python -m ARGUMENTS` on a free port, and waits until the path `health` answers."""
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     server = psutil.Popen(
@@ -68,9 +76,7 @@ def listening(*arguments: str) -> Iterator[int]:
     )
     try:
         deadline = time.monotonic() + WAIT_SECONDS
-        while not any(
-            item.status == psutil.CONN_LISTEN and item.laddr.port == port for item in server.net_connections()
-        ):
+        while not is_ready(port, health):
             time.sleep(0.3)
             if server.poll() is not None or time.monotonic() > deadline:
                 raise ServerFailed(f"{' '.join(arguments)} did not start")
@@ -84,8 +90,8 @@ def listening(*arguments: str) -> Iterator[int]:
 
 @contextlib.contextmanager
 def our_server(pipeline: Path) -> Iterator[Reader]:
-    with listening("predictor", "serve", f"ocr={pipeline}", "--grpc-port", "0") as port:
-        yield lambda page: post(port, "/v2/models/ocr/infer", page, "image/jpeg")["rec_texts"]
+    with serving("/v2/health/ready", "predictor", "serve", f"ocr={pipeline}", "--grpc-port", "0") as port:
+        yield lambda page: json.loads(ask(port, "/v2/models/ocr/infer", page, "image/jpeg"))["rec_texts"]
 
 
 @contextlib.contextmanager
@@ -95,11 +101,11 @@ def paddlex_server(pipeline: Path, setting: str) -> Iterator[Reader]:
     for module, options in zip(description["SubModules"].values(), PADDLE_SETTINGS[setting]):
         module["engine_config"] = options | {"cpu_threads": default_threads()}
     (file := pipeline.with_name("paddle.yaml")).write_text(json.dumps(description), "utf-8")
-    with listening("paddlex", "--serve", "--pipeline", str(file), "--device", "cpu") as port:
+    with serving("/health", "paddlex", "--serve", "--pipeline", str(file), "--device", "cpu") as port:
 
         def read(page: bytes) -> list[str]:
             body = json.dumps({"file": base64.b64encode(page).decode(), "fileType": 1, "visualize": False}).encode()
-            return post(port, "/ocr", body, "application/json")["result"]["ocrResults"][0]["prunedResult"]["rec_texts"]
+            return json.loads(ask(port, "/ocr", body))["result"]["ocrResults"][0]["prunedResult"]["rec_texts"]
 
         yield read
 

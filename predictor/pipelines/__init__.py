@@ -25,7 +25,7 @@ def require_extra(*more_modules: str) -> None:
         for name in ("paddlex", "cv2", *more_modules):
             importlib.import_module(name)
     except ModuleNotFoundError as error:
-        raise ModelError(f'Images need {error.name}. Install it with: pip install "paddle-ort[paddlex]"') from None
+        raise ModelError(f"Images need {error.name}. In paddle-ort's clone, run: pip install '.[paddlex]'") from None
     except ImportError as error:
         raise ModelError(f"PaddleX does not load: {error}. Its OpenCV needs the system's libGL and GLib.") from None
     except OSError as error:

@@ -89,4 +89,4 @@ def test_check_bench_and_tune_take_images(cli, album, classifier):
 def test_without_the_extra_each_command_says_how_to_get_it(cli, album, dense, monkeypatch):
     monkeypatch.setitem(sys.modules, "paddlex", None)
     for args in (["run"], ["check", "--samples"], ["bench"], ["tune"]):
-        assert 'pip install "paddle-ort[paddlex]"' in cli(args[0], dense, *args[1:], "photo.jpg", status=2)
+        assert "pip install '.[paddlex]'" in cli(args[0], dense, *args[1:], "photo.jpg", status=2)
