@@ -13,6 +13,7 @@ from converters.samples.inputs import Input, Shapes
 
 _BOXES = 24
 _MAX_ELEMENTS = 2**24  # Of an input that is made long to cover a window.
+_LARGE_ELEMENTS = 2**19
 _PLAIN_INTEGERS = ("plain", "indices", "numbers", "bounds")
 
 Fit = Callable[[Shapes], Shapes | None]  # Changes sizes to those that the model needs.
@@ -87,6 +88,10 @@ def with_unusual_integers(inputs: Sequence[Input], feeds: Feeds) -> Iterator[Fee
 
 def shapes_of(inputs: Sequence[Input], feeds: Feeds) -> Shapes:
     return tuple(feeds[item.name].shape for item in inputs)
+
+
+def is_large(feeds: Feeds) -> bool:
+    return any(array.size >= _LARGE_ELEMENTS for array in feeds.values())
 
 
 def has_a_length_of_one(inputs: Sequence[Input], feeds: Feeds) -> bool:

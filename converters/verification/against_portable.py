@@ -31,7 +31,6 @@ _TRIES_FOR_FINITE = 3
 _PLANS = ((1, 0), (2, 3), (3, 7), (1, 7))
 # A large input goes those ways by itself, and each run of it is slow. Such inputs take these in turn.
 _PLANS_FOR_LARGE = ((2, 0), (3, 3))
-_LARGE_ELEMENTS = 2**19
 
 
 @dataclass
@@ -54,7 +53,7 @@ class PortableReference:
 
     def __init__(self, portable: ConvertedModel, options: ConversionOptions) -> None:
         self.portable, self._options = portable, options
-        self.answers = in_background(self._answer)
+        self.answers = in_background(self._answer).result
 
     def runner(self, watched: watching.Watched) -> OrtRunner:
         model = replace(self.portable, graph=watched.graph)
@@ -66,8 +65,9 @@ class PortableReference:
         inputs = list(map(_described, model.graph.inputs))
         search = Search(self.portable, self.runner(watched), inputs)
         series = [iter([sample]) for sample in self._options.samples] or _guesses(model, inputs, search)
-        found = [probe for guesses in series if (probe := _first_accepted(search, guesses, watched))]
-        large = (probe for probe in found if max((x.size for x in probe.feeds.values()), default=0) >= _LARGE_ELEMENTS)
+        started = [in_background(_first_accepted, search, guesses, watched) for guesses in series]
+        found = [probe for child in started if (probe := child.result())]
+        large = (probe for probe in found if probes.is_large(probe.feeds))
         for probe, plan in zip(large, itertools.cycle(_PLANS_FOR_LARGE)):
             probe.plans = [plan]
         return _Answers(watched, found)
@@ -89,7 +89,7 @@ class PortableCheck:
         outputs = [in_background(self._compare, self._ours, probe) for probe in self._probes]
         if any(map(self._says_little, self._probes)):
             _ = self._inside  # Built while those run.
-        verdicts = [self._settle(probe, wait()) for probe, wait in zip(self._probes, outputs)]
+        verdicts = [self._settle(probe, child.result()) for probe, child in zip(self._probes, outputs)]
         differences = [wait() for wait in verdicts]
         for probe, difference in zip(self._probes, differences):
             if difference.problem:
@@ -117,7 +117,7 @@ class PortableCheck:
             return lambda: outputs
         if not outputs.problem and not self._inside:
             return lambda: outputs
-        return in_background(self._look_closer, probe, self._inside)
+        return in_background(self._look_closer, probe, self._inside).result
 
     def _look_closer(self, probe: _Probe, inside: OrtRunner | None) -> Difference:
         found = self._compare(inside, probe, self._watched, is_lenient=True) if inside else None

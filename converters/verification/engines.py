@@ -31,9 +31,11 @@ from converters.verification.inner_values import InnerValues
 from converters.verification.long_programs import FRESH_IDS, can_run_in_parts, run_in_parts
 from converters.verification.ort_runner import OrtRunner, RunFailed
 from converters.verification.unrolling import Unrolled, unroll
-from converters.worker.isolation import in_background, isolated
+from converters.worker.isolation import Child, in_background, isolated
 
 _HUGE_BYTES = 2**30  # Of weights. Each of Paddle's runs holds a copy, so they must not overlap.
+
+Run = Child[list[np.ndarray]]
 
 
 class Reference:
@@ -55,15 +57,17 @@ class Reference:
             return runtime.summary(error)
         return ""
 
-    def run(self, feeds: Feeds, inner: Sequence[Value] = ()) -> list[np.ndarray]:
+    def run(self, feeds: Feeds, inner: Sequence[Value] = (), started: Run | None = None) -> list[np.ndarray]:
         """The outputs, then the values of `inner`, which are results of top-level operators."""
-        return _or_failed(functools.partial(isolated, self._run, feeds, inner))
+        try:
+            return started.result() if started else isolated(self._run, feeds, inner)
+        except Exception as error:
+            raise RunFailed(runtime.summary(error)) from None
 
-    def start(self, feeds: Feeds, inner: Sequence[Value]) -> Callable[[], list[np.ndarray]]:
-        """Returns what waits for `run`."""
-        if self._model.params_path.stat().st_size > _HUGE_BYTES:
-            return functools.partial(self.run, feeds, inner)
-        return functools.partial(_or_failed, in_background(self._run, feeds, inner))
+    def start(self, feeds: Feeds, inner: Sequence[Value]) -> Run | None:
+        """Gives `run` a head start, if there is room."""
+        is_huge = self._model.params_path.stat().st_size > _HUGE_BYTES
+        return None if is_huge else in_background(self._run, feeds, inner)
 
     def _run(self, feeds: Feeds, inner: Sequence[Value]) -> list[np.ndarray]:
         if self._is_long:
@@ -96,13 +100,6 @@ class Reference:
                 names = [op["A"][3] for op in ops if op["#"] == "p"]
                 write_weights(params, {name: self._model.weights[name] for name in names})
             return native.run_fresh(folder / "edited.json", params, feeds)
-
-
-def _or_failed(run: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
-    try:
-        return run()
-    except Exception as error:
-        raise RunFailed(runtime.summary(error)) from None
 
 
 class Engines:

@@ -19,17 +19,23 @@ class PaddleValues:
     def __init__(self, paddle: Reference, feeds: Feeds, watched: Sequence[Value]) -> None:
         self._paddle, self._feeds, self._watched = paddle, feeds, watched
         self._early = watched if paddle.shows_values_with_outputs else ()
-        self._wait = paddle.start(feeds, self._early)
+        self._started = paddle.start(feeds, self._early)
         self._outputs: list[np.ndarray] | None = None
         self._inside: tuple[list[np.ndarray], dict[Value, np.ndarray]] | None = None
 
+    def cancel(self) -> None:
+        if self._started:
+            self._started.cancel()
+
     def outputs(self) -> list[np.ndarray]:
-        if self._outputs is None and self._early:
-            with contextlib.suppress(RunFailed):  # Perhaps only for showing its values.
-                self._inside = _split(self._wait(), self._early)
-            self._outputs = self._inside[0] if self._inside else self._paddle.run(self._feeds)
-        elif self._outputs is None:
-            self._outputs = self._wait()
+        if self._outputs is not None:
+            return self._outputs
+        if not self._early:
+            self._outputs = self._paddle.run(self._feeds, started=self._started)
+            return self._outputs
+        with contextlib.suppress(RunFailed):  # Perhaps only for showing its values.
+            self._inside = _split(self._paddle.run(self._feeds, self._early, self._started), self._early)
+        self._outputs = self._inside[0] if self._inside else self._paddle.run(self._feeds)
         return self._outputs
 
     def with_inner(self, inner: Sequence[Value]) -> list[np.ndarray]:

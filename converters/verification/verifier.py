@@ -91,11 +91,22 @@ class Verifier:
         return found
 
     def _begin(self, guesses: Iterator[Feeds], most_failed_runs: int | None = None) -> _Series:
-        """Ours runs first, because it is much the quicker to refuse."""
         refusals: list[Refusal] = []
-        accepted = self._search.accepted(guesses, refusals, most_failed_runs)
-        started = ((Comparison(self._engines, feeds), got) for feeds, got in accepted)
-        return _Series(itertools.chain(list(itertools.islice(started, 1)), started), refusals)
+        accepted = self._accepted(guesses, refusals, most_failed_runs)
+        return _Series(itertools.chain(list(itertools.islice(accepted, 1)), accepted), refusals)
+
+    def _accepted(
+        self, guesses: Iterator[Feeds], refusals: list[Refusal], most_failed_runs: int | None
+    ) -> Iterator[tuple[Comparison, list[np.ndarray]]]:
+        """Ours runs first, being much the quicker to refuse. But a large first guess has the model's own sizes."""
+        first = next(guesses)
+        early = Comparison(self._engines, first) if probes.is_large(first) else None
+        for feeds, got in self._search.accepted(itertools.chain([first], guesses), refusals, most_failed_runs):
+            if early and feeds is not first:
+                early.paddle.cancel()
+            yield early if early and feeds is first else Comparison(self._engines, feeds), got
+        if early:
+            early.paddle.cancel()
 
     def _try_series(self, series: _Series) -> Outcome:
         """The first guess that both engines accept and that proves something."""

@@ -26,19 +26,19 @@ def isolated(function: Callable[..., T], *args: Any, seconds: int = 0) -> T:
 
     Where there is no fork, a plain call.
     """
-    return _Child(function, args, seconds).result()
+    return Child(function, args, seconds).result()
 
 
-def in_background(function: Callable[..., T], *args: Any) -> Callable[[], T]:
-    """Starts `isolated`, and returns what waits for it. If too many are under way, it first waits for the oldest."""
+def in_background(function: Callable[..., T], *args: Any) -> Child[T]:
+    """Like `isolated`, but returns at once. If too many are under way, it first waits for the oldest."""
     while len(_in_background) >= _MOST_IN_BACKGROUND:
         _in_background[0].wait()
-    if (child := _Child(function, args)).outcome is None:
+    if (child := Child(function, args)).outcome is None:
         _in_background.append(child)
-    return child.result
+    return child
 
 
-class _Child(Generic[T]):
+class Child(Generic[T]):
     def __init__(self, function: Callable[..., T], args: tuple[Any, ...], seconds: int = 0) -> None:
         self.outcome: tuple[bool, Any] | None = None
         if not hasattr(os, "fork"):
@@ -62,6 +62,11 @@ class _Child(Generic[T]):
     def result(self) -> T:
         return unwrap(self.outcome or self.wait())
 
+    def cancel(self) -> None:
+        if self.outcome is None:
+            os.kill(self._pid, signal.SIGKILL)
+            self.wait()
+
     def wait(self) -> tuple[bool, Any]:
         if self in _in_background:
             _in_background.remove(self)
@@ -77,7 +82,7 @@ class _Child(Generic[T]):
         return self.outcome
 
 
-_in_background: collections.deque[_Child[Any]] = collections.deque()
+_in_background: collections.deque[Child[Any]] = collections.deque()
 
 
 def outcome_of(function: Callable[..., T], *args: Any) -> tuple[bool, Any]:
