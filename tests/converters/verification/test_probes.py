@@ -3,6 +3,7 @@
 import numpy as np
 import paddle
 import paddle.nn.functional as F
+import psutil
 import pytest
 
 from converters.graph.checks import failing_if
@@ -124,6 +125,17 @@ def test_fitted_sizes_hide_no_refusal_of_others(tmp_path):
     export(tmp_path, paddle.sin, floats(2, 6), dynamic="all")
     only_77 = lambda g, x: g.Reshape(g.Sin(g.Reshape(x, [0, 7, 11])), g.Shape(x)).hint(x.shape)  # noqa: E731
     assert verdict(tmp_path, sin=only_77).status == "mismatch"
+
+
+def test_a_large_guess_that_the_graph_refuses_leaves_no_process(tmp_path):
+    """Paddle starts on it at once, and would never finish."""
+
+    def halving(x):
+        return paddle.static.nn.while_loop(lambda y: y < 100, lambda y: [y / 2], [x.max()])[0]
+
+    before = set(psutil.Process().children())
+    assert verdict(export(tmp_path, halving, floats(1, 2**19) + 200)).status == "unverified"
+    assert set(psutil.Process().children()) <= before
 
 
 def test_a_probe_that_keeps_a_loop_going_verifies_nothing(tmp_path):

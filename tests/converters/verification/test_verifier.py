@@ -116,6 +116,18 @@ def test_rounding_that_reorders_near_ties_is_no_mismatch(tmp_path):
     assert "piecewise" in found.compared[0]
 
 
+def test_a_value_on_a_quantisers_edge_is_a_near_tie(tmp_path):
+    def network(x):
+        inputs = {"X": legacy_op("cos", {"X": x * 1e-5}) * (10.5 / 127), "InScale": weight(np.ones(1, "f"))}
+        kind = "fake_quantize_dequantize_moving_average_abs_max"
+        return legacy_op(kind, inputs, ("Out", "OutScale"), ("float32",) * 2, bit_length=8, is_test=True)[0] * x
+
+    export(tmp_path, network, X, legacy=True)
+    for nudge in (1 - 1e-6, 1 + 1e-6):
+        assert status_with(tmp_path, "cos", lambda g, x, nudge=nudge: g.Cos(x) * nudge) == "verified"
+    assert status_with(tmp_path, "cos", lambda g, x: g.Cos(x) * 1.01) == "mismatch"
+
+
 def test_paddle_runs_once_for_each_probe(tmp_path, monkeypatch):
     """Though the outputs need a look inside, and a near-tie falls the other way."""
     export(tmp_path / "model", lambda x: paddle.topk(paddle.cos(x * 1e-5), 3)[1], X)
