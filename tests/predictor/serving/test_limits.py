@@ -119,7 +119,7 @@ def test_an_unread_grpc_response_is_counted_and_dropped(strict):
     x = np.zeros((30_000, 4), "f")
     tensor = {"name": "x0", "datatype": "FP32", "shape": x.shape}
     message = service_pb2.ModelInferRequest(model_name="dense", inputs=[tensor], raw_input_contents=[x.tobytes()])
-    with grpc.insecure_channel(strict.grpc) as channel:
+    with grpc.insecure_channel(strict.grpc, [("grpc.max_receive_message_length", -1)]) as channel:
         unread = channel.unary_stream("/inference.GRPCInferenceService/ModelInfer")(message.SerializeToString())
         assert eventually(lambda: held(strict) > 36e6)
         assert eventually(lambda: held(strict) == 0)
