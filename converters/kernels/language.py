@@ -437,3 +437,12 @@ def fold_lanes(x: Value, combine: Callable[[Value, Value], Value]) -> Value:
     half = x.lanes // 2
     folded = fold_lanes(combine(*(shuffle(x, None, range(start, start + half)) for start in (0, half))), combine)
     return combine(folded, shuffle(x, None, [x.lanes - 1])) if x.lanes % 2 else folded
+
+
+def fold_each(vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """A lane for each, from all of its own. Their number, and their lanes, are powers of two."""
+    x, half = joined(vectors), vectors[0].lanes // 2
+    while half:
+        lower = [lane for lane in range(x.lanes) if lane // half % 2 == 0]
+        x, half = combine(shuffle(x, None, lower), shuffle(x, None, [lane + half for lane in lower])), half // 2
+    return x

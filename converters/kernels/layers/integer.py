@@ -13,19 +13,18 @@ from converters.kernels.language import (
     Int,
     Value,
     Variable,
-    any_lane,
     ceiling,
     floats,
-    fold_lanes,
+    fold_each,
     load,
     load_repeated,
     loop,
-    store,
+    round_up,
 )
 from converters.kernels.layers.layer import Call
 from converters.kernels.layers.paired import in_threes
 from converters.kernels.layers.product import MAX_DEPTH, Part, Product, row_pitch
-from converters.kernels.layers.rounding import NOTE_BYTES, PAIRED_LIMIT, SPARE_NOTE, Review, Rounding
+from converters.kernels.layers.rounding import IN_STEP, NOTE_BYTES, PAIRED_LIMIT, SPARE_NOTE, Review, Rounding
 from converters.kernels.layers.tiles import Panels, Tile
 
 _BOTH_HALVES = 0x10001
@@ -49,7 +48,8 @@ class _IntegerProduct(Product):
         super().__init__(call, words.view(np.float32)[..., 0], bias, panels, passes)
         call.cycles += rounding.cycles - self.depth * panels.count * panels.vectors / 2
         self._rounding, self._pitch = rounding, row_pitch(self.depth)
-        self._rows, self._notes = (call.scratch(self.most_rows() * size) for size in (self._pitch, NOTE_BYTES))
+        self._rows = call.scratch(self.most_rows() * self._pitch)
+        self._notes = call.scratch(round_up(self.most_rows(), IN_STEP) * NOTE_BYTES)
 
     def write(self, parts: Sequence[Part], count: Int, addresses: Sequence[Int], is_copy: bool = False) -> None:
         self._rounding.write(parts, count, self._rows, self._pitch, self._notes, self._review)
@@ -70,32 +70,37 @@ class _PairedProduct(_IntegerProduct):
         by_pass = words.reshape(passes, -1, *words.shape[1:])
         self._third = third = by_pass.shape[1] // 3
         super().__init__(call, rounding, in_threes(by_pass), bias, Panels.for_pairs(len(bias), call.target), passes)
-        self._review = self._note_pairs
+        self._review = self._sum_pairs
         pairs = np.einsum("pkjh,pkjh->j", by_pass[:, :third], by_pass[:, third : 2 * third], dtype=np.int32)
         self._column_pairs, lanes = call.constant((-pairs).view(np.float32)), call.target.lanes
         self._in_last = call.constant(
             np.where(np.arange(lanes) < third % lanes, -1, 0).astype(np.int32).view(np.float32)
         )
 
-    def _note_pairs(self, words: Int, note: Int) -> Value:
-        """Notes the sum of the row's own pairs. True if a value is too large to have a weight added to it."""
+    def _sum_pairs(self, rows: Sequence[Int]) -> tuple[Value, Value]:
+        """The sum of each row's own pairs, and whether it has a value too large to have a weight added to it."""
         lanes, apart = self._call.target.lanes, self._third * FLOAT_BYTES
-        total, excess = Variable(floats(lanes, 0)), Variable(as_bits(floats(lanes, 0)))
-        arithmetic, whole = self._rounding.arithmetic, self._third // lanes * lanes * FLOAT_BYTES
-        limit = from_bits(excess.value + PAIRED_LIMIT * _BOTH_HALVES)
+        zeros, arithmetic = floats(lanes, 0), self._rounding.arithmetic
+        totals, excesses = [Variable(zeros) for _ in rows], [Variable(as_bits(zeros)) for _ in rows]
+        whole, limit = (
+            self._third // lanes * lanes * FLOAT_BYTES,
+            from_bits(as_bits(zeros) + PAIRED_LIMIT * _BOTH_HALVES),
+        )
 
-        def add(pair: Sequence[Value]) -> None:
-            total.value = arithmetic.multiply_add(pair[0], pair[1], total.value)
-            excess.value |= as_bits(arithmetic.add(pair[0], limit)) | as_bits(arithmetic.add(pair[1], limit))
+        def add(offset: Int, wanted: Value | int) -> None:
+            for words, total, excess in zip(rows, totals, excesses):
+                one, other = (from_bits(as_bits(load(words + offset + at, lanes)) & wanted) for at in (0, apart))
+                total.value = arithmetic.multiply_add(one, other, total.value)
+                excess.value |= as_bits(arithmetic.add(one, limit)) | as_bits(arithmetic.add(other, limit))
 
         for start in loop(0, self.depth * FLOAT_BYTES, self.depth // self._passes * FLOAT_BYTES):
             for offset in loop(0, whole, lanes * FLOAT_BYTES):
-                add([load(words + start + offset + at, lanes) for at in (0, apart)])
+                add(start + offset, -1)
             if whole < apart:
-                wanted = as_bits(load(self._in_last, lanes))
-                add([from_bits(as_bits(load(words + start + whole + at, lanes)) & wanted) for at in (0, apart)])
-        store(note + SPARE_NOTE, fold_lanes(as_bits(total.value), operator.add))
-        return any_lane((excess.value & 2 * PAIRED_LIMIT * _BOTH_HALVES) != 0)
+                add(start + whole, as_bits(load(self._in_last, lanes)))
+        sums = fold_each([as_bits(total.value) for total in totals], operator.add)
+        excess = fold_each([excess.value for excess in excesses], operator.or_)
+        return sums, (excess & 2 * PAIRED_LIMIT * _BOTH_HALVES) != 0
 
     def _start(self, first: Int, height: int, channel: Int) -> Tile:
         lanes, notes = self._panels.lanes, self._notes + first * NOTE_BYTES + SPARE_NOTE

@@ -5,7 +5,6 @@ So nothing is calibrated, and rows never affect each other. A row with a NaN or 
 
 from __future__ import annotations
 
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,32 +18,40 @@ from converters.kernels.language import (
     Int,
     Value,
     Variable,
+    any_lane,
     at_most,
     ceiling,
     choose,
-    first_lane,
     floats,
     fma,
+    fold_each,
+    joined,
     load,
     load_repeated,
     loop,
     on_floats,
     repeat,
+    shuffle,
     store,
     when,
 )
 from converters.kernels.layers.layer import Call
 from converters.kernels.layers.product import Part
-from converters.kernels.layers.reductions import KINDS, over_channels, repeated
+from converters.kernels.layers.reductions import KINDS, each_piece
 from converters.kernels.layers.scaling import channel_magnitudes, divided, magnitudes
 
-Review = Callable[[Int, Int], Value]  # Of the addresses of a row's words and of its notes.
+# Of the words of rows that go in step. For each: a number to note, and whether it must be rounded to half the size.
+Review = Callable[[Sequence[Int]], tuple[Value, Value]]
+# A kind of `KINDS`, and the new total from the old one, a vector of inputs, their row and their offset in it.
+Measure = tuple[str, Callable[[Value, Value, int, Int], Value]]
+Rows = Sequence[Sequence[Int]]  # For each row that goes in step, where its parts start.
 
 NOTE_BYTES = 4 * FLOAT_BYTES
 _SCALE, _INVERSE, _SHIFT, SPARE_NOTE = range(0, NOTE_BYTES, FLOAT_BYTES)  # A row's notes.
 PAIRED_LIMIT = 2**14  # Of inputs and weights that are added to each other.
 _PAIRED_DEPTH, _PAIRED_COLUMNS = 64, 64
-_ROWS_AT_A_TIME = 8  # So that no row waits for its own last step, while all stay in the cache.
+IN_STEP = 4  # Rows that share their constants, and the steps from their sums to their scales.
+_WAITING_FLOATS = 4096  # Measured before any is rounded, so that none waits for its scale while all stay in the cache.
 _MAX_DEPTH = 2**15
 _MIN_WEIGHTS_FOR_ONE_PIXEL = 2**18  # A gate saves no time, and its errors reach every pixel.
 _ROW_CYCLES, _VECTOR_CYCLES, _RESULT_CYCLES = 14, 2.5, 1
@@ -126,27 +133,32 @@ class Rounding:
         return words
 
     def write(
-        self, parts: Sequence[Part], count: Int, target: Int, pitch: int, notes: Int, is_too_large: Review | None = None
+        self, parts: Sequence[Part], count: Int, target: Int, pitch: int, notes: Int, review: Review | None = None
     ) -> None:
-        """Rounds `count` rows. One that `is_too_large` is rounded again, to half the size."""
+        """Rounds `count` rows. `notes` must have room for whole steps."""
+        together = IN_STEP * min(4, max(1, _WAITING_FLOATS // (IN_STEP * sum(self._counts))))
 
-        def each_row(first: Int) -> Iterator[tuple[list[Int], Int, Int]]:
-            for row in loop(first, at_most(first + _ROWS_AT_A_TIME, count)):
-                yield [start + row * step for start, step, _ in parts], notes + row * NOTE_BYTES, target + row * pitch
+        def each_step(first: Int) -> Iterator[tuple[Rows, Int, list[Int]]]:
+            for top in loop(first, at_most(first + together, count), IN_STEP):
+                rows = [top, *(at_most(top + index, count - 1) for index in range(1, IN_STEP))]
+                starts = [[start + row * step for start, step, _ in parts] for row in rows]
+                yield starts, notes + top * NOTE_BYTES, [target + row * pitch for row in rows]
 
-        for first in loop(0, count, _ROWS_AT_A_TIME):
-            for starts, note, _ in each_row(first):
-                self._measure(starts, note)
-            for starts, note, words in each_row(first):
-                self._round(starts, note, words)
-            if not is_too_large:
-                continue
-            for starts, note, words in each_row(first):
+        for first in loop(0, count, together):
+            for rows, note, _ in each_step(first):
+                _write_notes(note, *self._measure(rows))
+            for rows, note, words in each_step(first):
+                if not review:
+                    self._round(rows, note, words)
+                    continue
                 with repeat() as only_while:
-                    scale = load(note + _SCALE, 1)
-                    only_while(is_too_large(words, note) & first_lane(scale > 0.0))  # Not NaN.
-                    self._note_scale(note, scale * 2)
-                    self._round(starts, note, words)
+                    self._round(rows, note, words)
+                    spare, is_too_large = review(words)
+                    for index in range(IN_STEP):
+                        store(note + index * NOTE_BYTES + SPARE_NOTE, shuffle(spare, None, [index]))
+                    scale, shift = (_read_notes(note, place) for place in (_SCALE, _SHIFT))
+                    only_while(any_lane(is_too_large & (scale > 0.0)))  # Not NaN.
+                    _write_notes(note, safe_scale(choose(is_too_large, scale * 2, scale)), shift)
 
     def result(self, total: Value, note: Int, offset: Int, bias: Value, matrix: Int = 0) -> Value:
         """From a vector of sums, `offset` bytes into a row of that matrix's product."""
@@ -158,38 +170,42 @@ class Rounding:
         length = ceiling(count, self._per_word)
         return length, [min(member * length, count - length) for member in range(self._per_word)]
 
-    def _evened(self, starts: Sequence[Int], part: int, offset: Int, width: int) -> Value:
+    def _evened(self, rows: Rows, part: int, offset: Int, width: int) -> list[Value]:
         factors = load(self._by_channel + self._firsts[part] * FLOAT_BYTES + offset, width)
-        return load(starts[part] + offset, width) * factors
+        return [load(starts[part] + offset, width) * factors for starts in rows]
 
-    def _over_row(self, kind: str, starts: Sequence[Int], measure: Callable[[Value, Int], Value]) -> Value:
-        """`measure` gets a vector of inputs, and its offset in the row."""
+    def _over_rows(self, rows: Rows, *measures: Measure) -> list[Value]:
+        """For each measure, a lane for each row."""
+        lanes = min(self._call.target.lanes, 1 << (max(self._counts) - 1).bit_length())
+        totals = [[Variable(floats(lanes, KINDS[kind][1])) for _ in rows] for kind, _ in measures]
+        for part, count in enumerate(self._counts):
+            for offset, width in each_piece(count, lanes):
+                pieces, in_row = self._evened(rows, part, offset, width), self._firsts[part] * FLOAT_BYTES + offset
+                for (_, add), variables in zip(measures, totals):
+                    for row, (total, x) in enumerate(zip(variables, pieces)):
+                        total.value = add(total.value, _widened(x, lanes), row, in_row)
+        return [fold_each([total.value for total in own], KINDS[kind][0]) for (kind, _), own in zip(measures, totals)]
 
-        def item(part: int, offset: Int, width: int) -> Value:
-            return measure(self._evened(starts, part, offset, width), self._firsts[part] * FLOAT_BYTES + offset)
-
-        lanes = self._call.target.lanes
-        totals = (over_channels(kind, n, lanes, functools.partial(item, part)) for part, n in enumerate(self._counts))
-        return functools.reduce(KINDS[kind][0], totals)
-
-    def _round(self, starts: Sequence[Int], note: Int, target: Int) -> None:
+    def _round(self, rows: Rows, note: Int, targets: Sequence[Int]) -> None:
+        done = 0
         for part, count in enumerate(self._counts):
             length, members = self._members(count)
             width = _width(length, self._call.target.lanes)
-            inverse, shift = (load_repeated(note + place, width) for place in (_INVERSE, _SHIFT))
+            notes = [
+                [load_repeated(note + row * NOTE_BYTES + place, width) for place in (_INVERSE, _SHIFT)]
+                for row in range(len(rows))
+            ]
             for start in loop(0, length * FLOAT_BYTES, width * FLOAT_BYTES):
                 offset = at_most(start, (length - width) * FLOAT_BYTES) if length % width else start
                 rounded = []
                 for place in (offset + first * FLOAT_BYTES for first in members):
-                    x, in_row = self._evened(starts, part, place, width), self._firsts[part] * FLOAT_BYTES + place
-                    rounded.append(self._rounded(x, inverse, shift, in_row))
-                store(target + offset, packed(rounded))
-            target += length * FLOAT_BYTES
-
-    def _note_scale(self, note: Int, scale: Value) -> Value:
-        store(note + _SCALE, scale := safe_scale(scale))
-        store(note + _INVERSE, inverse := 1 / scale)
-        return inverse
+                    pieces, in_row = self._evened(rows, part, place, width), self._firsts[part] * FLOAT_BYTES + place
+                    rounded.append(
+                        [self._rounded(x, inverse, shift, in_row) for x, (inverse, shift) in zip(pieces, notes)]
+                    )
+                for target, items in zip(targets, zip(*rounded)):
+                    store(target + done + offset, packed(items))
+            done += length * FLOAT_BYTES
 
     def _resting(self, matrices: np.ndarray) -> np.ndarray:
         return np.resize(self._call.resting, matrices.shape[1]).astype(np.float64)
@@ -204,8 +220,8 @@ class Rounding:
     def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
         raise NotImplementedError
 
-    def _measure(self, starts: Sequence[Int], note: Int) -> None:
-        """Writes a row's notes."""
+    def _measure(self, rows: Rows) -> tuple[Value, Value]:
+        """Their scales, which are safe to divide by, and their shifts."""
         raise NotImplementedError
 
     def _rounded(self, x: Value, inverse: Value, shift: Value, offset: Int) -> Value:
@@ -243,21 +259,29 @@ class _Int16(Rounding):
         self._is_centred = len(matrices) == 1 and 0 < (norm := np.linalg.norm(resting)) < np.inf
         if self._is_centred:
             direction = (resting / norm).astype(np.float32)
-            self._direction, self._its_product = map(self._call.constant, (-direction, direction @ matrices[0]))
+            self._direction, self._its_product = map(
+                self._call.constant, (np.pad(-direction, (0, self._call.target.lanes)), direction @ matrices[0])
+            )
 
-    def _measure(self, starts: Sequence[Int], note: Int) -> None:
-        left = squares = self._over_row("sum", starts, lambda x, _: x * x)
+    def _measure(self, rows: Rows) -> tuple[Value, Value]:
+        measures: list[Measure] = [("sum", lambda total, x, *_: fma(x, x, total))]
         if self._is_centred:
-            along = -self._over_row("sum", starts, lambda x, at: x * load(self._direction + at, x.lanes))
-            store(note + _SHIFT, along)
-            left = squares * (1 + self._LEAST_SHARE) - along * along
+            measures.append(("sum", lambda total, x, _, at: fma(x, load(self._direction + at, x.lanes), total)))
+        squares, *against = self._over_rows(rows, *measures)
+        left = squares * (1 + self._LEAST_SHARE) - against[0] * against[0] if against else squares
         scale = Variable(on_floats("sqrt", left) * (1 / self._ROW_NORM))
-        with when(~first_lane((squares > self._SQUARES[0]) & (squares < self._SQUARES[1]))):
-            factor = choose(squares < 1.0, floats(1, 2.0**100), 2.0**-80)
-            squares = self._over_row("sum", starts, lambda x, _: (y := x * repeated(factor, x.lanes)) * y)
-            scale.value = on_floats("sqrt", squares) * (1 / self._ROW_NORM) / factor
-            store(note + _SHIFT, floats(1, 0))
-        self._note_scale(note, scale.value)
+        shift = Variable(-against[0] if against else floats(IN_STEP, 0))
+        is_usual = (squares > self._SQUARES[0]) & (squares < self._SQUARES[1])
+        with when(any_lane(~is_usual)):
+            factor = choose(is_usual, 1.0, choose(squares < 1.0, floats(IN_STEP, 2.0**100), 2.0**-80))
+
+            def add(total: Value, x: Value, row: int, _: Int) -> Value:
+                return fma(y := x * shuffle(factor, None, [row] * x.lanes), y, total)
+
+            (squares,) = self._over_rows(rows, ("sum", add))
+            scale.value = choose(is_usual, scale.value, on_floats("sqrt", squares) * (1 / self._ROW_NORM) / factor)
+            shift.value = choose(is_usual, shift.value, 0.0)
+        return safe_scale(scale.value), shift.value
 
     def _rounded(self, x: Value, inverse: Value, shift: Value, offset: Int) -> Value:
         return fma(fma(shift, load(self._direction + offset, x.lanes), x) if self._is_centred else x, inverse, WHOLE)
@@ -286,10 +310,10 @@ class _Int8(Rounding):
     def _prepare(self, matrices: np.ndarray, by_channel: np.ndarray) -> None:
         self._column_sums = self._call.constant(-self._weights.sum(axis=1, dtype=np.int64))
 
-    def _measure(self, starts: Sequence[Int], note: Int) -> None:
-        highest, lowest = (self._over_row(kind, starts, lambda x, _: x) for kind in ("most positive", "most negative"))
-        inverse = self._note_scale(note, highest * (1 / self._STEPS) - lowest * (1 / self._STEPS))
-        store(note + _SHIFT, on_floats("ceil", -lowest * inverse))
+    def _measure(self, rows: Rows) -> tuple[Value, Value]:
+        highest, lowest = self._over_rows(rows, _plain("most positive"), _plain("most negative"))
+        scale = safe_scale(highest * (1 / self._STEPS) - lowest * (1 / self._STEPS))
+        return scale, on_floats("ceil", -lowest * (1 / scale))
 
     def _rounded(self, x: Value, inverse: Value, shift: Value, offset: Int) -> Value:
         return fma(x, inverse, shift + WHOLE)
@@ -308,9 +332,6 @@ class _OnGrid(Rounding):
         self._grid = grid
         super().__init__(call, matrices, counts, per_word)
 
-    def _resting(self, matrices: np.ndarray) -> np.ndarray:
-        return np.resize(self._call.resting, matrices.shape[1]).astype(np.float64)
-
     def _channel_scales(self, matrices: np.ndarray) -> np.ndarray:
         return np.ones(matrices.shape[1], np.float32)
 
@@ -322,14 +343,33 @@ class _OnGrid(Rounding):
             (self._weights.sum(axis=1, dtype=np.int32) * self._grid.zero).view(np.float32)
         )
 
-    def _measure(self, starts: Sequence[Int], note: Int) -> None:
-        self._note_scale(note, fma(self._over_row("sum", starts, lambda x, _: x), 0, self._grid.step))  # Or NaN.
+    def _measure(self, rows: Rows) -> tuple[Value, Value]:
+        (sums,) = self._over_rows(rows, _plain("sum"))
+        return safe_scale(fma(sums, 0, self._grid.step)), floats(IN_STEP, 0)  # The step, or NaN.
 
     def _rounded(self, x: Value, inverse: Value, shift: Value, offset: Int) -> Value:
         return fma(x, inverse, WHOLE + self._grid.zero)
 
     def _restored(self, total: Value, scale: Value, bias: Value, note: Int, offset: Int) -> Value:
         return fma(sums_as_floats(total - as_bits(load(self._excess + offset, total.lanes))), scale, bias)
+
+
+def _plain(kind: str) -> Measure:
+    return kind, lambda total, x, *_: KINDS[kind][0](total, x)
+
+
+def _widened(x: Value, lanes: int) -> Value:
+    """With zeros, which change no measure."""
+    return x if x.lanes == lanes else shuffle(x, floats(x.lanes, 0), [min(lane, x.lanes) for lane in range(lanes)])
+
+
+def _write_notes(notes: Int, scale: Value, shift: Value) -> None:
+    by_note = joined([scale, 1 / scale, shift, shift])
+    store(notes, shuffle(by_note, None, [note * IN_STEP + row for row in range(IN_STEP) for note in range(4)]))
+
+
+def _read_notes(notes: Int, place: int) -> Value:
+    return shuffle(load(notes, 4 * IN_STEP), None, range(place // FLOAT_BYTES, 4 * IN_STEP, 4))
 
 
 def _width(length: int, lanes: int) -> int:
