@@ -15,7 +15,7 @@ from predictor.engines.engine import Engine
 from predictor.engines.variants import Variants
 from predictor.errors import InputError
 from predictor.settings import Settings
-from predictor.sharing import open_engine
+from predictor.sharing import open_variants
 from predictor.tensors import specs, values
 from predictor.tensors.binding import DeviceArray, on_host
 from predictor.tensors.handles import InputTensor, OutputTensor, Tensor, joined_with_lod
@@ -213,7 +213,7 @@ class ONNXRuntimePredictor:
         return self.settings
 
     def __setstate__(self, settings: Settings) -> None:
-        self._attach(Variants(open_engine(settings), settings), settings)
+        self._attach(open_variants(settings), settings)
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(f"{s.name}: {s}" for s in group) for group in (self.inputs, self.outputs))

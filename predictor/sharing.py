@@ -18,13 +18,6 @@ from predictor.settings import Settings
 _borrower: ContextVar[Borrower | None] = ContextVar("borrower", default=None)
 
 
-def open_engine(settings: Settings) -> Engine:
-    if borrower := _borrower.get():
-        variants = borrower.shared.variants_for(settings)
-        return cast(Engine, _Borrowed(cast(Variants, variants.engine), borrower))
-    return load_engine(settings)
-
-
 def open_variants(settings: Settings) -> Variants:
     """Loads the model; but a server's worker gets what its fellows use, and `settings` gain the server's."""
     if borrower := _borrower.get():
