@@ -139,7 +139,9 @@ class Network:
     def reads(self, view: View, rows: Slide | None = Slide()) -> list[Read]:  # noqa: B008
         """Its channels in order, as runs that lie together."""
         numbers = view.channels.ravel()
-        cuts = np.flatnonzero((np.diff(numbers) != 1) | np.isin(numbers[1:], self._starts)) + 1
+        first, stop = (bisect.bisect(self._starts, int(number)) for number in (numbers.min(), numbers.max()))
+        tensors = np.searchsorted(self._starts[first:stop], numbers, side="right")
+        cuts = np.flatnonzero((np.diff(numbers) != 1) | (np.diff(tensors) != 0)) + 1
         return [Read(*self._locate(run[0]), len(run), rows) for run in np.split(numbers, cuts)]
 
     def read(self, view: View, rows: Slide | None = Slide(), sides: Sides | None = None) -> Read:  # noqa: B008

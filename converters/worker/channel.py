@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 import pickle
 import re
 from pathlib import Path
 from typing import IO, Any, NoReturn
 
+from converters.converted import aligned_buffer
 from converters.worker.isolation import outcome_of
 
 
@@ -17,7 +19,12 @@ class Channel:
         self._reader, self._writer = reader, writer
 
     def send(self, *message: Any) -> None:
-        _Pickler(self._writer, protocol=5).dump(message)
+        """Arrays and weights follow the rest, so that they can be read to where ONNX Runtime uses them in place."""
+        buffers: list[pickle.PickleBuffer] = []
+        _Pickler(pickled := io.BytesIO(), protocol=5, buffer_callback=buffers.append).dump(message)
+        views = [buffer.raw() for buffer in buffers]
+        pickle.dump((pickled.getvalue(), list(map(len, views))), self._writer)
+        self._writer.writelines(views)
         self._writer.flush()
 
     def report_progress(self, step: str) -> None:
@@ -33,9 +40,13 @@ class Channel:
     def receive(self) -> tuple[Any, ...]:
         """Raises EOFError when the other side is gone."""
         try:
-            return Unpickler(self._reader).load()
+            pickled, sizes = pickle.load(self._reader)
         except pickle.UnpicklingError as error:
             raise EOFError from error
+        buffers = list(map(aligned_buffer, sizes))
+        if [self._reader.readinto(buffer) for buffer in buffers] != sizes:  # type: ignore[attr-defined]
+            raise EOFError
+        return Unpickler(io.BytesIO(pickled), buffers=buffers).load()
 
 
 class Unpickler(pickle.Unpickler):
