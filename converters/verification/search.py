@@ -13,7 +13,7 @@ from converters.graph import onnx_files
 from converters.options import Feeds
 from converters.samples import probes
 from converters.samples.inputs import Input, Shapes
-from converters.verification.constraints import Constraints
+from converters.verification.constraints import Constraint, Constraints
 from converters.verification.ort_runner import CheckFailed, Endless, OrtRunner, RunFailed
 
 
@@ -21,7 +21,7 @@ from converters.verification.ort_runner import CheckFailed, Endless, OrtRunner, 
 class Refusal:
     feeds: Feeds
     failure: RunFailed
-    has_run: bool  # Otherwise its sizes alone ruled it out.
+    cause: Constraint | str  # What its sizes break, or else the node that failed.
 
 
 class Search:
@@ -45,13 +45,18 @@ class Search:
     ) -> Iterator[tuple[Feeds, list[np.ndarray]]]:
         """With the graph's outputs. The other guesses are added to `refusals`."""
         for feeds in series:
-            if refusals and (broken := self._constraints.first_broken(probes.shapes_of(self._inputs, feeds))):
+            if refusals and (broken := self._first_broken(feeds)):
                 kind = CheckFailed if broken.is_check else RunFailed
-                refusals.append(Refusal(feeds, kind("their sizes do not fit"), has_run=False))
+                refusals.append(Refusal(feeds, kind("their sizes do not fit"), broken))
                 continue
             try:
                 yield feeds, self._runner.run(feeds)
             except RunFailed as failure:
-                refusals.append(Refusal(feeds, failure, has_run=True))
-                if isinstance(failure, Endless) or sum(item.has_run for item in refusals) == most_failed_runs:
+                node = str(failure).partition("Status Message")[0]
+                refusals.append(Refusal(feeds, failure, self._first_broken(feeds) or node))
+                failed_runs = sum(isinstance(item.cause, str) for item in refusals)
+                if isinstance(failure, Endless) or failed_runs == most_failed_runs:
                     return
+
+    def _first_broken(self, feeds: Feeds) -> Constraint | None:
+        return self._constraints.first_broken(probes.shapes_of(self._inputs, feeds))

@@ -26,7 +26,6 @@ _MAX_PADDLE_RUNS = 6  # For each series of probes.
 # Each run of a model with this many bytes of weights takes seconds, so fewer are spent on guesses that it refuses.
 _COSTLY_BYTES = 2**25
 _COSTLY_FAILED_RUNS = 4  # In looking for a batch of several, which the model may not take at all.
-_COSTLY_SECOND_OPINIONS = 2
 
 Outcome = Trial | str  # A trial, or why there could be none.
 
@@ -134,10 +133,13 @@ class Verifier:
 
     def _second_opinion(self, refusals: list[Refusal]) -> Outcome:
         """Only when we accept no guess at all does it matter whether Paddle does."""
-        doubtful = [item.feeds for item in refusals if not isinstance(item.failure, CheckFailed)]
+        doubtful = [item for item in refusals if not isinstance(item.failure, CheckFailed)]
+        if self._is_costly:
+            causes = [item.cause for item in doubtful]
+            doubtful = [doubtful[causes.index(cause)] for cause in dict.fromkeys(causes)]
         outcome: Outcome = str(refusals[-1].failure) if refusals else "no guess fits"
-        for feeds in doubtful[: _COSTLY_SECOND_OPINIONS if self._is_costly else _MAX_PADDLE_RUNS]:
-            if isinstance(outcome := self._try(feeds), Trial):
+        for refusal in doubtful[:_MAX_PADDLE_RUNS]:
+            if isinstance(outcome := self._try(refusal.feeds), Trial):
                 break
         return outcome
 

@@ -127,6 +127,15 @@ def test_fitted_sizes_hide_no_refusal_of_others(tmp_path):
     assert verdict(tmp_path, sin=only_77).status == "mismatch"
 
 
+def test_a_costly_model_that_refuses_odd_sizes_hides_no_failure_on_a_batch(tmp_path, monkeypatch):
+    monkeypatch.setattr("converters.verification.verifier._COSTLY_BYTES", -1)
+    pyramid = lambda x: paddle.sin(x + F.interpolate(F.avg_pool2d(x, 2), scale_factor=2))  # noqa: E731
+    export(tmp_path, pyramid, floats(1, 1, 4, 4), dynamic=(0, 2, 3))
+    assert verdict(tmp_path).status == "verified"
+    one_image = lambda g, x: g.Sin(x).reshape(1, x.sizes(1)).hint(x.shape)  # noqa: E731
+    assert "ONNX Runtime fails where Paddle does not" in verdict(tmp_path, sin=one_image).detail
+
+
 def test_a_large_guess_that_the_graph_refuses_leaves_no_process(tmp_path):
     """Paddle starts on it at once, and would never finish."""
 
