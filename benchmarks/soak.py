@@ -125,7 +125,7 @@ class Clients:
                     (rng.bytes(1000), {"Content-Encoding": "gzip"}),
                     (b'{"inputs":[{"name":' + b"[" * 1000 + b"]" * 1000 + b"}]}", {}),
                     as_json((2**40, 3, 48, 8), "[]"),
-                    binary(np.zeros((1, 3, 1, 1), "f")),
+                    binary(np.zeros((1, 3, 48), "f")),
                     (body, {f"X-{n}": "a" for n in range(100)} | headers),
                 ):
                     with contextlib.suppress(ConnectionError):  # It may hang up on a bad head before the body is sent.

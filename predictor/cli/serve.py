@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import os
 import re
@@ -17,6 +18,7 @@ from converters.sources.files import find_model
 from predictor import AnalysisConfig, InputError
 from predictor.cli.options import Device, Precision, config_for
 from predictor.settings.cores import default_threads
+from predictor.tensors.array_files import sample_files
 from predictor.tensors.recordings import recordings_in
 
 if TYPE_CHECKING:
@@ -131,10 +133,9 @@ def _config(entry: ModelEntry, recorded: Sequence[str]) -> AnalysisConfig:
     if entry.model is None and (entry.samples or entry.plan):
         raise InputError(f"Samples and plans are for one model, and {entry.name!r} is a handler or a pipeline.")
     samples = list(entry.samples)
-    if entry.model and recorded:
-        digest = find_model(entry.model).digest()
-        recordings = (found for folder in recorded for found in recordings_in(Path(folder).expanduser()))
-        samples += [str(found.folder) for found in recordings if found.digest == digest]
+    for folder in recorded:
+        with contextlib.suppress(InputError):
+            samples += sample_files([folder], find_model(entry.model)) if entry.model else []
     threads = entry.threads or (0 if entry.plan else max(1, default_threads() // 4))
     plan = Path(entry.plan) if entry.plan else None
     return config_for(entry.model, samples, device=entry.device, threads=threads, plan=plan, precision=entry.precision)

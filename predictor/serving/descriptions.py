@@ -30,9 +30,10 @@ def metadata(model: Served, versions: Sequence[str]) -> dict[str, Any]:
 
 
 def configuration(model: Served) -> dict[str, Any]:
-    """In Triton's form, where a model that batches leaves the batch out of its shapes."""
+    """In Triton's form, where a model that batches leaves the batch out of its shapes, and no shape is empty."""
     inputs, outputs = model.signature.inputs, model.signature.outputs
-    batches = model.scheduler.batching and all(spec.paddle_shape[:1] == [-1] for spec in (*inputs, *outputs))
+    shapes = [spec.paddle_shape for spec in (*inputs, *outputs)]
+    batches = model.scheduler.batching and all(len(shape) > 1 and shape[0] == -1 for shape in shapes)
 
     def described(spec: TensorSpec) -> dict[str, Any]:
         data_type = "TYPE_" + _datatype(spec).replace("BYTES", "STRING")

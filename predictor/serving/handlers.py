@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import importlib
 import operator
+import os
 import sys
 import types
-from collections.abc import Sequence
 from pathlib import Path
 
 from converters.errors import ModelError
 from predictor.serving.runner import Factory
 from predictor.serving.watching import WatchedFiles
 
+_model_folders: set[str] = set()  # Those that are on the import path.
 
-def import_factory(reference: str, folders: Sequence[Path], watched: WatchedFiles) -> Factory:
-    """A file in one of `folders` is read afresh, so that a reload sees its changes. Any other module is imported."""
+
+def import_factory(reference: str, folder: Path | None, watched: WatchedFiles) -> Factory:
+    """A file in the model's `folder`, or else in the current one, is read afresh. Any other module is imported."""
     module_name, _, attribute = reference.rpartition(":")
     if not module_name:
         raise ModelError(f"Write a handler as MODULE:FACTORY, such as handler:create, not {reference!r}.")
     relative = Path(module_name if module_name.endswith(".py") else f"{module_name}.py").expanduser()
-    file = next((folder / relative for folder in folders if (folder / relative).is_file()), None)
+    folders = [folder, folder.parent] if folder else [Path.cwd()]
+    file = next((path / relative for path in folders if (path / relative).is_file()), None)
     home = str(file.parent if file else folders[0])
-    if home not in sys.path:  # For the modules beside it.
+    if folder:
+        _prefer(home)
+    elif home not in sys.path:  # For the modules beside it.
         sys.path.append(home)
     importlib.invalidate_caches()
     try:
@@ -33,6 +38,16 @@ def import_factory(reference: str, folders: Sequence[Path], watched: WatchedFile
     if not callable(factory):
         raise ModelError(f"{reference} must be a function or class that makes a handler, not {type(factory).__name__}.")
     return factory
+
+
+def _prefer(home: str) -> None:
+    """Each model may have a utils.py of its own. Handlers that are running keep the modules that they imported."""
+    _model_folders.add(home)
+    for name, module in sys.modules.copy().items():
+        file = vars(module).get("__file__") if isinstance(module, types.ModuleType) else None
+        if str(file).startswith(tuple(f"{path}{os.sep}{name.partition('.')[0]}" for path in _model_folders)):
+            del sys.modules[name]
+    sys.path[:] = [*(path for path in sys.path if path not in _model_folders), home, *(_model_folders - {home})]
 
 
 def _executed(file: Path, watched: WatchedFiles) -> types.ModuleType:

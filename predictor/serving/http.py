@@ -156,13 +156,15 @@ class HttpApp:
         inflater, size = zlib.decompressobj(zlib.MAX_WBITS + 32), 0  # Either header.
         async for chunk in chunks:
             self._service.limits.check_body(size := size + len(chunk))
-            while not inflater.eof:
+            while True:
                 try:
                     piece = inflater.decompress(chunk, PIECE_BYTES)
                 except zlib.error as error:
                     raise RequestError(f"The body does not decompress: {error}.") from None
+                if inflater.unused_data:
+                    raise RequestError("The body goes on after the end of its compressed data.")
                 yield piece
-                if len(piece) < PIECE_BYTES:
+                if inflater.eof or len(piece) < PIECE_BYTES:
                     break
                 chunk = inflater.unconsumed_tail
                 await asyncio.sleep(0)  # One chunk may inflate a thousandfold.

@@ -10,15 +10,15 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import ModelError
+from converters.sources.files import find_model
 from predictor import pipelines
 from predictor.serving.protocol import Limits
 
-SETTINGS_FILE = "settings.toml"
-VERSION = r"0|[1-9]\d{0,8}"
+_SETTINGS_FILE = "settings.toml"
+_VERSION = r"0|[1-9]\d{0,8}"
 _LABELS_FILE = "labels.txt"
 _HANDLER = re.compile(r"(?!hf:)(?:\w[\w.]+|.+\.py):\w[\w.]*")
 _NOT_MODELS = ("__pycache__", "__MACOSX", "lost+found")
-_MODEL_FILES = ("*.pdmodel", "*.pdiparams", "*.onnx", "__model__", "params")
 _SETTING_TYPES: dict[str, type] = {
     "model": str, "handler": str, "workers": int, "threads": int, "device": str, "precision": str, "samples": list,
     "plan": str, "labels": str, "max_batch": int, "max_queue": int, "timeout": float,
@@ -105,7 +105,12 @@ def is_repository(path: Path) -> bool:
     """Rather than one model."""
     if not path.is_dir() or pipelines.is_pipeline(path):
         return False
-    return not any(file.is_file() for pattern in _MODEL_FILES for file in path.glob(pattern))
+    if (versions := _versions_in(path)) and len(versions) == len(_subfolders(path)):
+        raise ModelError(f"{path} holds versions of one model. Give the folder above it, or NAME:VERSION=MODEL.")
+    try:
+        return Path(find_model(path).name).parent != path
+    except ModelError:
+        return True
 
 
 def _subfolders(folder: Path) -> list[Path]:
@@ -114,11 +119,11 @@ def _subfolders(folder: Path) -> list[Path]:
 
 
 def _versions_in(folder: Path) -> list[str]:
-    return [path.name for path in _subfolders(folder) if re.fullmatch(VERSION, path.name, re.ASCII)]
+    return [path.name for path in _subfolders(folder) if re.fullmatch(_VERSION, path.name, re.ASCII)]
 
 
 def _read_settings(folder: Path) -> dict[str, Any]:
-    file = folder / SETTINGS_FILE
+    file = folder / _SETTINGS_FILE
     try:
         settings = tomllib.loads(file.read_text("utf-8-sig"))
     except FileNotFoundError:

@@ -83,8 +83,7 @@ def load(entry: ModelEntry, configure: Configure, metrics: ModelMetrics) -> Serv
         )
 
     if entry.handler:
-        folders = [entry.folder, entry.folder.parent] if entry.folder else [Path.cwd()]
-        return start(import_factory(entry.handler, folders, files))
+        return start(import_factory(entry.handler, entry.folder, files))
     if pipeline := entry.pipeline or _described_folder(entry, settings):
         try:
             return start(pipelines.handler_factory(pipeline))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import ctypes
 import ipaddress
 import logging
 import os
@@ -30,6 +31,7 @@ else:
     from uvloop import run
 
 _MAX_CONNECTIONS = 1024
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,15 @@ class Network:
 def serve(service: Service, network: Network) -> None:
     """Until SIGTERM or Ctrl-C, which let accepted requests finish. SIGHUP reloads the models that have changed."""
     logging.basicConfig(level=logging.WARNING, handlers=[JsonHandler()], format="%(message)s", force=True)
+    _return_large_buffers()
     run(_run(service, network))
+
+
+def _return_large_buffers() -> None:
+    """glibc learns to keep 64 MB of freed memory for each thread that has handled a large request. This caps it."""
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 8 * 2**20)
+        mallopt(_M_TRIM_THRESHOLD, 16 * 2**20)
 
 
 async def _run(service: Service, network: Network) -> None:

@@ -86,7 +86,8 @@ class ModelMetrics:
         self._add("queue", 1, seconds)
 
     def ran(self, requests: int, rows: int, seconds: float) -> None:
-        self._add("compute_infer", requests, seconds)
+        for stage, spent in {"compute_input": 0, "compute_infer": seconds, "compute_output": 0}.items():
+            self._add(stage, requests, spent)  # perf_analyzer aborts unless the three counts are equal.
         with self._lock:
             self._rows, self._runs = self._rows + rows, self._runs + 1
 

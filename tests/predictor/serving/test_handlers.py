@@ -1,4 +1,5 @@
 import base64
+import gzip
 import json
 from concurrent.futures import ThreadPoolExecutor
 
@@ -26,6 +27,10 @@ def test_plain_bytes_and_json(server):
     for action in ("infer", "call"):
         assert call(server, f"/v2/models/sums/{action}", ROW, as_curl) == (200, {"sum": SUM})
     assert ask(server, {"row": list(ROW)}) == (200, {"sum": SUM})
+    zipped = [
+        call(server, "/v2/models/sums/call", gzip.compress(ROW) * n, {"Content-Encoding": "gzip"}) for n in (1, 2)
+    ]
+    assert (zipped[0], zipped[1][0]) == ((200, {"sum": SUM}), 400)
 
 
 @pytest.mark.parametrize("protocol", ["http", "grpc"])

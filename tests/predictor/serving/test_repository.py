@@ -26,7 +26,8 @@ def factor(server, model):
 
 def put_handler(folder, word):
     folder.mkdir(exist_ok=True)
-    (folder / "handler.py").write_text(f"def make():\n    return lambda request: [{word!r}]\n")
+    (folder / "wording.py").write_text(f"WORD = {word!r}")
+    (folder / "handler.py").write_text("import wording\ndef make():\n    return lambda request: [wording.WORD]\n")
     (folder / "settings.toml").write_text('handler = "handler:make"')
 
 
@@ -110,13 +111,13 @@ def test_a_reload_touches_only_what_changed(start_server, tmp_path):
         (tmp_path / "next/1").rename(tmp_path / "next/2")
         (tmp_path / "gone").rename(tmp_path / "new")
         (tmp_path / "damaged/model.onnx").write_bytes(b"")
-        put_handler(tmp_path / "words", "new")
+        put_handler(tmp_path / "words", "newer")
         server.process.send_signal(signal.SIGHUP)
         server.wait_for("reloaded")
         assert call(server, "/v2/models/same/stats")[1]["model_stats"][0]["inference_count"] == 1
         names = ["edited", "damaged", "next/versions/2", "next/versions/1", "new", "gone"]
         assert [factor(server, name) for name in names] == [3, 2, 2, 404, 2, 404]
-        assert call(server, "/v2/models/words/call", b"x")[1] == ["new"]
+        assert call(server, "/v2/models/words/call", b"x")[1] == ["newer"]
         assert metric(server, 'paddle_ort_failed_reloads_total{model="damaged"}') == 1
 
 

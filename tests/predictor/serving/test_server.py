@@ -16,6 +16,8 @@ import paddle
 import psutil
 import pytest
 
+from converters.sources.files import find_model
+from predictor.tensors.recordings import start_recording
 from tests.models import B, W, dense_answer, eventually, python
 from tests.oracle import export, floats, weight
 from tests.predictor.serving.clients import Client, call, infer, request
@@ -154,7 +156,9 @@ def test_configuration_statistics_and_classification(server, protocol):
 
     def statistics():
         (found,) = client.ask("get_inference_statistics", "dense", "1")["model_stats"]
-        return np.int64([found.get("inference_count", 0), found["inference_stats"]["success"].get("count", 0)])
+        stages = ("success", "compute_input", "compute_infer", "compute_output")
+        counts = [found["inference_stats"][stage].get("count", 0) for stage in stages]
+        return np.int64([found.get("inference_count", 0), *counts])
 
     before = statistics()
     best = client.api.InferRequestedOutput("fetch_name_0", class_count=3)
@@ -162,7 +166,7 @@ def test_configuration_statistics_and_classification(server, protocol):
     scores, indices = np.float64([[text.split(b":") for text in row] for row in classes]).transpose(2, 0, 1)
     np.testing.assert_array_equal(indices, np.argsort(-dense_answer(X))[:, :3])
     np.testing.assert_allclose(scores, -np.sort(-dense_answer(X))[:, :3], atol=1e-5)
-    assert eventually(lambda: (statistics() - before).tolist() == [2, 1])
+    assert eventually(lambda: (statistics() - before).tolist() == [2, 1, 1, 1, 1])
 
 
 def test_grpc_health(server):
@@ -318,10 +322,10 @@ def test_a_token_and_tls(start_server, dense, tmp_path):
             client.infer("m", {"x0": X})
 
 
-def test_an_unverified_model_needs_samples(start_server, tmp_path):
+def test_an_unverified_model_needs_samples(start_server, dense, tmp_path):
     picky = export(tmp_path / "picky", lambda x: paddle.sin(x).reshape([0, 7, 311]), floats(2, 2177), dynamic="all")
     refused = python("-m", "predictor", "serve", f"m={picky}", "--port", 0)
     assert (refused.returncode, "--samples" in refused.stderr) == (1, True)
-    np.save(tmp_path / "sample.npy", floats(1, 2177))
-    with start_server(f"m={picky}", "--samples", f"m={tmp_path / 'sample.npy'}") as server:
-        assert infer(server, "m", x0=floats(3, 2177)).shape == (3, 7, 311)
+    np.savez(start_recording(recorded := tmp_path / "recorded", find_model(picky)) / "0.npz", x0=floats(1, 2177))
+    with start_server(picky, f"m={picky}", dense, "--samples", recorded, "--samples", f"m={recorded}") as server:
+        assert [infer(server, name, x0=floats(3, 2177)).shape for name in ("m", "picky")] == [(3, 7, 311)] * 2
