@@ -293,34 +293,38 @@ case("recogniser", recogniser, IMAGE, np.float32([0, 0, 0]), more=[(IMAGE, np.fl
 def recorded(name):
     function, samples, free = CASES[name]
     program = fluid.Program()
-    with (
-        fluid.program_guard(program, fluid.Program()),
-        fluid.unique_name.guard(),
-        tempfile.TemporaryDirectory() as folder,
-    ):
-        inputs = []
-        for index, array in enumerate(samples[0]):
-            shape = [-1 if axis in (free if array.ndim == 4 else free[:1]) else n for axis, n in enumerate(array.shape)]
-            inputs.append(
-                program.global_block().create_var(name=f"x{index}", shape=shape, dtype=array.dtype, is_data=True)
-            )
+    with fluid.program_guard(program, fluid.Program()), fluid.unique_name.guard():
+        inputs = [_input(program, f"x{index}", array, free) for index, array in enumerate(samples[0])]
         outputs = function(*inputs)
-        outputs = list(outputs) if isinstance(outputs, (list, tuple)) else [outputs]
-        executor, arrays = fluid.Executor(fluid.CPUPlace()), {}
-        for number, sample in enumerate(samples):
-            feeds = {var.name: array for var, array in zip(inputs, sample)}
-            arrays.update({f"in{number}/{name}": array for name, array in feeds.items()})
-            for index, result in enumerate(executor.run(program.clone(), feeds, outputs, return_numpy=False)):
-                arrays[f"out{number}/{index}"] = np.array(result) if all(result.shape()) else _empty(outputs[index])
-                arrays[f"lod{number}/{index}"] = np.array(result.lod(), "int64")
-        for saved in program.global_block().ops:
-            saved._remove_attr("op_callstack")  # It names this machine's files.
+    outputs = list(outputs) if isinstance(outputs, (list, tuple)) else [outputs]
+    executor, arrays = fluid.Executor(fluid.CPUPlace()), {}
+    for number, sample in enumerate(samples):
+        feeds = {var.name: array for var, array in zip(inputs, sample)}
+        arrays.update({f"in{number}/{name}": array for name, array in feeds.items()})
+        for index, result in enumerate(executor.run(program.clone(), feeds, outputs, return_numpy=False)):
+            arrays[f"out{number}/{index}"] = np.array(result) if all(result.shape()) else _empty(outputs[index])
+            arrays[f"lod{number}/{index}"] = np.array(result.lod(), "int64")
+    arrays["program"] = np.frombuffer(_exported(program, inputs, outputs, executor), "uint8")
+    return {f"{name}/{key}": array for key, array in arrays.items()}
+
+
+def _input(program, name, array, free):
+    axes = free if array.ndim == 4 else free[:1]
+    shape = [-1 if axis in axes else size for axis, size in enumerate(array.shape)]
+    return program.global_block().create_var(name=name, shape=shape, dtype=array.dtype, is_data=True)
+
+
+def _exported(program, inputs, outputs, executor):
+    with tempfile.TemporaryDirectory() as folder:
         if hasattr(paddle, "base"):
             paddle.static.save_inference_model(f"{folder}/model", inputs, outputs, executor, program=program)
         else:
-            fluid.io.save_inference_model(folder, list(feeds), outputs, executor, program, "model.pdmodel")
-        arrays["program"] = np.frombuffer(Path(folder, "model.pdmodel").read_bytes(), "uint8")
-    return {f"{name}/{key}": array for key, array in arrays.items()}
+            names = [var.name for var in inputs]
+            fluid.io.save_inference_model(folder, names, outputs, executor, program, "model.pdmodel")
+        saved = fluid.Program.parse_from_string(Path(folder, "model.pdmodel").read_bytes())
+    for operator in (operator for block in saved.blocks for operator in block.ops):
+        operator._remove_attr("op_callstack")  # It names this machine's files.
+    return saved.desc.serialize_to_string()
 
 
 def _empty(variable):
