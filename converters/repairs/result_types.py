@@ -51,6 +51,8 @@ _DTYPES: dict[str, Callable[[Op, TensorType], list[np.dtype | None]]] = {
     **dict.fromkeys(("matrix_rank", "matrix_rank_tol", "crf_decoding", "edit_distance"), lambda op, x: [_INT64]),
     **dict.fromkeys(("linspace", "logspace"), lambda op, x: [op.attrs.get("dtype")]),
     **dict.fromkeys(("dequantize_abs_max", "dequantize_linear"), _second_dtype),
+    **dict.fromkeys(("max_pool2d_with_index", "max_pool3d_with_index"), lambda op, x: [x.dtype, _INT32]),
+    "sum": lambda op, x: [_INT64 if x.dtype == _INT32 and op.attrs.get("dtype") is None else None],
     "lu": lambda op, x: [x.dtype, _INT32, _INT32],
     "bincount": _bincount_dtype,
     "histogram": lambda op, x: [_FLOAT32 if _second(op) or op.attrs.get("density") else _INT64],

@@ -44,7 +44,7 @@ def respell_for_translation(program: core.ProgramDesc) -> None:
 class _Walk:
     def __init__(self, program: core.ProgramDesc) -> None:
         self.program = program
-        self._loosened: set[str] = set()  # Variables with a size that was declared, and is now known to vary.
+        self._loosened: set[str] = set()  # Variables that turned out to have another dtype, or a size that varies.
 
     def serves(self, op: core.OpDesc) -> bool:
         raise NotImplementedError
@@ -104,7 +104,7 @@ class _Walk:
         """Old exporters declared the most rows that there can be, or another dtype than the kernel gives."""
         var = variable(block, name)
         if not var.persistable():
-            if var.shape() != value.shape:
+            if (var.shape(), var.dtype()) != (value.shape, variable(block, value.name).dtype()):
                 self._loosened.add(name)
             Tensor(value.writer, name).declared(value.shape, value.dtype)
 
@@ -114,12 +114,13 @@ class _Walk:
             return
         results = {name: variable(block, name) for name in op.output_arg_names() if is_tensor(block, name)}
         before = {name: var.shape() for name, var in results.items()}
+        dtypes = {name: var.dtype() for name, var in results.items()}
         with contextlib.suppress(ValueError, RuntimeError, IndexError, OSError):  # Then the saved shapes stand.
             op.infer_shape(block)
         for name, var in results.items():
             inferred = var.shape() if len(var.shape()) == len(before[name]) and not var.persistable() else before[name]
             var.set_shape([old if old == new else -1 for old, new in zip(before[name], inferred)])
-            if var.shape() != before[name]:
+            if (var.shape(), var.dtype()) != (before[name], dtypes[name]):
                 self._loosened.add(name)
 
 

@@ -59,6 +59,8 @@ class RowTracker:
             op.set_output("Out", op.output("Out") + [name for name in assigned if name in self._in_branches])
         elif op.type() in _KEEPING and not _regroups_rows(w.block, op):
             source, results = _KEEPING[op.type()]
+            if op.type() == "box_coder" and op.attr("code_type") == "decode_center_size" and op.attr("axis") == 1:
+                source = "PriorBox"
             for name in (name for slot in results for name in op.outputs().get(slot, [])):
                 self.write(w, name, self.read(w, op.input(source)[0]).counts)
 

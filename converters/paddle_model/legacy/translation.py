@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import re
 
 import paddle
 from google.protobuf.message import DecodeError
@@ -13,6 +14,7 @@ from paddle.base.proto import framework_pb2 as pb
 from converters.errors import ModelError
 from converters.paddle_model.legacy.attributes import lacks_attributes, with_current_attributes
 from converters.paddle_model.legacy.editing import last_to_first
+from converters.paddle_model.legacy.ranks import even_out_branches, joins_scalars, restore_joined_scalars
 from converters.paddle_model.legacy.repairs import (
     align_broadcasts,
     keep_exact_constants,
@@ -66,8 +68,10 @@ def runnable(description: pb.ProgramDesc) -> bytes:
     saved = description.SerializeToString()
     is_outdated = any(lacks_attributes(op) for block in description.blocks for op in block.ops)
     program = _updated(description)
-    if not is_outdated and not any(is_dropped(op) for _, _, op in last_to_first(program)):
+    update_ranks(program)
+    if not is_outdated and not any(is_dropped(op) or joins_scalars(op) for _, _, op in last_to_first(program)):
         return saved
+    restore_joined_scalars(program)
     respell_for_running(program)
     return program.serialize_to_string()
 
@@ -78,13 +82,26 @@ def translate(description: pb.ProgramDesc) -> Json:
     unwrap_appends_in_branches(program)
     respell_for_translation(program)
     restore_norm_outputs(program)
+    even_out_branches(program)
     update_ranks(program)
+    restore_joined_scalars(program)
     spell_out_whole_reductions(program)
     align_broadcasts(program)
     keep_exact_constants(program)
-    document = serialize(paddle.pir.translate_to_pir(program))
+    document = serialize(_translated(program))
     restore_decreased_axes(description, document)
     return document
+
+
+def _translated(program: core.ProgramDesc) -> paddle.pir.Program:
+    try:
+        return paddle.pir.translate_to_pir(program)
+    except SystemError as error:
+        if not (found := re.search(r"Op (\w+) should have corresponding OpInfo", str(error))):
+            raise
+        use = "this use of " if found[1] in RESPELLINGS else ""
+        cause = ", such as on a LoD that is fed with an input" if use else ""
+        raise RuntimeError(f"{use}the operator {found[1]} has no conversion{cause}") from None
 
 
 def serialize(program: paddle.pir.Program) -> Json:

@@ -111,6 +111,11 @@ for _method in ("nearest", "bilinear"):
     simple(f"{_method}_interp", X=IMAGE[:, :1], interp_method=_method, uses=_uses, free=ANY_SIZE)
 simple("space_to_depth", X=floats(2, 8, 4, 6), blocksize=2)
 simple("spp", X=floats(2, 2, 7, 8), pyramid_height=3, uses=[{"pooling_type": "max"}, {"pooling_type": "avg"}])
+simple("add_position_encoding", X=IMAGE[0], alpha=0.5, beta=2.0)
+_SUMS = {"BatchSize": chances(4) + 1, "BatchSum": floats(4), "BatchSquareSum": chances(4) + 2}
+simple("data_norm", "Y Means Scales", X=floats(3, 4), **_SUMS, free=())
+simple("mul", name="mul_by_a_stack", X=IMAGE, Y=floats(30, 3, 2), x_num_col_dims=2, free=())
+case("joined_scalars", lambda x: op("concat", X=[op("mean", X=x), op("reduce_max", X=x, reduce_all=True)]), IMAGE)
 simple("soft_relu", X=IMAGE, threshold=1.0)
 simple("cos_sim", "Out XNorm YNorm", X=floats(3, 5), Y=floats(1, 5))
 for _kind in ("isfinite", "isinf", "isnan"):
@@ -145,6 +150,12 @@ def activated_norm(x):
     return x
 
 
+def overridden_sizes(x):
+    rows = op("reshape2", "Out XShape", X=x, Shape=const(np.int32([2, 4, 30])), shape=[8, 3, -1])[0]
+    resized = op("bilinear_interp", X=x, OutSize=const(np.int32([7, 8])), out_h=2, out_w=2)
+    return [op("shape", "Out:int32", Input=op("relu", X=y)) for y in (rows, resized)]
+
+
 def gru_units(x, hidden):
     weights = {"Weight": const(floats(3, 9)), "Bias": const(floats(1, 9))}
     return [op("gru_unit", "Hidden Gate ResetHiddenPrev", Input=x, HiddenPrev=hidden, **weights, **u)[0] for u in _GRUS]
@@ -166,6 +177,7 @@ def decode_and_assign(priors, deltas, scores):
     return op("box_decoder_and_assign", "DecodeBox OutputAssignBox", **inputs, box_clip=0.5)
 
 
+case("overridden_sizes", overridden_sizes, IMAGE)
 case("inplace_abn", activated_norm, IMAGE)
 case("gru_unit", gru_units, floats(2, 9), floats(2, 3))
 case("density_prior_box", density_priors, floats(1, 1, 3, 4), floats(1, 1, 31, 45), free=ANY_SIZE)
@@ -218,7 +230,7 @@ def pooled_regions(scores, deltas, info):
     ]
 
 
-def two_stages(scores, deltas, info):
+def two_stages(scores, deltas, info, weight=None):
     """Faster R-CNN with a pyramid, in small."""
     rois, ranks = zip(
         *(proposals(op("scale", X=scores, scale=1 - size / 99), deltas, info, size) for size in (10.0, 30.0))
@@ -232,6 +244,7 @@ def two_stages(scores, deltas, info):
     features = op("concat", X=[op("roi_align", X=deltas, ROIs=level, **bins) for level in levels], axis=0)
     features = op("lod_reset", X=op("gather", X=features, Index=order), Y=rois)
     classes = op("softmax", X=op("mul", X=features, Y=const(floats(8, 3))))
+    classes = classes if weight is None else op("elementwise_mul", X=classes, Y=weight)
     moves = op("reshape2", "Out XShape", X=op("mul", X=features, Y=const(floats(8, 12))), shape=[-1, 3, 4])[0]
     scale = op("sequence_expand", X=op("slice", Input=info, axes=[1], starts=[2], ends=[3]), Y=rois)
     coding = {"code_type": "decode_center_size", "box_normalized": False, "axis": 1, "variance": [0.1] * 4}
@@ -239,11 +252,30 @@ def two_stages(scores, deltas, info):
     return op("multiclass_nms", BBoxes=op("box_clip", "Output", Input=found, ImInfo=info), Scores=classes, **_NMS)
 
 
+def masks_if_any(scores, deltas, info, weight):
+    """Mask R-CNN's end: an output that has four axes, or is the [[-1]] of no detections."""
+    found, layers = two_stages(scores, deltas, info, weight), fluid.layers
+    masks = layers.create_global_var([1], 0.0, "float32")
+
+    def pool():
+        rois = op("slice", Input=found, axes=[1], starts=[2], ends=[6])
+        pooled = op("roi_align", X=deltas, ROIs=rois, pooled_height=2, pooled_width=2, spatial_scale=0.1)
+        layers.assign(op("lod_reset", X=pooled, Y=rois), masks)
+
+    def pass_on():
+        layers.assign(found, masks)
+
+    layers.cond(layers.shape(found)[1] < 6, pass_on, pool)
+    return found, masks
+
+
 _MAPS = chances(2, 2, 5, 6), floats(2, 8, 5, 6), INFO
 _ONE_IMAGE = [tuple(array[1:] for array in _MAPS)]
 case("generate_proposals", lambda *inputs: proposals(*inputs, min_size=9.0), *_MAPS, free=ANY_SIZE)
 case("pooled_regions", pooled_regions, *_MAPS, free=ANY_SIZE)
 case("two_stages", two_stages, *_MAPS, more=_ONE_IMAGE, free=ANY_SIZE)
+if paddle.__version__ < "2":  # Later ones write their branches in another way.
+    case("masks_if_any", masks_if_any, *_MAPS, np.float32([1]), more=[(*_MAPS, np.float32([0]))], free=ANY_SIZE)
 
 
 def ragged(name, function, width=4):
@@ -253,6 +285,10 @@ def ragged(name, function, width=4):
         return function(op("sequence_unpad", X=x, Length=lengths))
 
     case(name, network, floats(3, 4, width), np.int64([2, 4, 1]))
+
+
+def _column(*numbers):
+    return op("cast", "Out:int64", X=const(np.int32(numbers)[:, None]), in_dtype=2, out_dtype=3)
 
 
 def lstm(x, **attrs):
@@ -285,6 +321,8 @@ ragged(
     "sequence_pad", lambda x: op("sequence_pad", "Out Length:int64", X=x, PadValue=const(floats(1)), padded_length=5)
 )
 ragged("sequence_reverse", lambda x: op("sequence_reverse", "Y", X=x))
+ragged("sequence_concat", lambda x: op("sequence_concat", X=[x, op("sequence_reverse", "Y", X=x)]))
+ragged("sequence_slice", lambda x: op("sequence_slice", X=x, Offset=_column(0, 1, 0), Length=_column(1, 2, 1)))
 ragged("sequence_reshape", lambda x: op("sequence_reshape", X=x, new_dim=2))
 ragged("sequence_expand_as", lambda x: op("sequence_expand_as", X=const(floats(3, 2)), Y=x))
 case("recogniser", recogniser, IMAGE, np.float32([0, 0, 0]), more=[(IMAGE, np.float32([0, 0, 9]))], free=(0, 3))

@@ -9,7 +9,7 @@ from paddle.base import core
 
 from converters.paddle_model.legacy.respellings.boxes import decoded, last_pixel
 from converters.paddle_model.legacy.respellings.registry import respelling
-from converters.paddle_model.legacy.respellings.rows import is_empty, or_minus_one, owners
+from converters.paddle_model.legacy.respellings.rows import is_empty, or_minus_one, owners, stable_order
 from converters.paddle_model.legacy.writing import LeaveAsSaved, Tensor, Writer
 
 _JUST_OVER_A_PIXEL = 1.0001
@@ -70,8 +70,8 @@ def retinanet_detection_output(
     boxes = (boxes / ImInfo[:, 2:3].unsqueeze(1)).at_most(limits).at_least(0).declared([-1, -1, 4])
     rule = {"score_threshold": min(score_threshold, 0.0), "nms_top_k": -1, "background_label": -1, "normalized": False}
     table = _suppressed(w, boxes, scores.transpose(0, 2, 1), **rule, **attrs)["Out"]
-    by_score = _stable_order(0 - table[:, 1:2].squeeze(1))
-    order = by_score.take(_stable_order(owners(table).take(by_score)))
+    by_score = stable_order(0 - table[:, 1:2].squeeze(1))
+    order = by_score.take(stable_order(owners(table).take(by_score)))
     return (table.take(order) + [1, 0, 0, 0, 0, 0]).with_rows(table.rows())  # noqa: RUF005
 
 
@@ -91,10 +91,6 @@ def _best_pairs(
     return decoded(anchors, deltas[:, :2], deltas[:, 2:]).reshape(images, -1, 4), counts * best.unsqueeze(2) + (
         counts - 1
     )
-
-
-def _stable_order(keys: Tensor) -> Tensor:
-    return keys.writer.results("argsort", X=keys, stable=True)["Indices"][0].declared([-1], "int64")
 
 
 @respelling("generate_proposals")

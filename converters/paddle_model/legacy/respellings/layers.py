@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
+import numpy as np
 from paddle.base import core
 
 from converters.paddle_model.legacy.respellings.registry import respelling
@@ -28,9 +29,19 @@ def _merged(x: Tensor, start: int, stop: int) -> Tensor:
 @respelling("mul")
 def mul(w: Writer, X: Tensor, Y: Tensor, x_num_col_dims: int = 1, y_num_col_dims: int = 1) -> Tensor:
     """The translator's reshapes around it misdeclare its rank and cannot take two unknown sizes."""
-    if Y.rank != 2:
+    product = _merged(X, x_num_col_dims, X.rank) @ flatten(w, Y, y_num_col_dims)
+    columns = Y.shape[y_num_col_dims:]
+    return product.reshape(*[0] * x_num_col_dims, *columns) if len(columns) > 1 else product
+
+
+@respelling("reshape", "reshape2")
+def reshape(w: Writer, op: core.OpDesc, shape: list[int] | None = None, **saved: Any) -> Tensor:
+    """Beside a tensor of sizes, 1.x took a list of made-up ones, and declared the result by that list."""
+    is_misdeclared = shape and "Shape" in saved
+    if op.type() == "reshape2" and not is_misdeclared:
         raise LeaveAsSaved
-    return _merged(X, x_num_col_dims, X.rank) @ Y
+    result = w.op("reshape2", shape=shape or [], **saved)
+    return result.declared([-1] * len(shape or [])) if is_misdeclared else result
 
 
 @respelling("expand_as")
@@ -101,6 +112,8 @@ def interpolate_to_size(
 
 def _interpolated(op: core.OpDesc, x: Tensor, **arguments: Any) -> Tensor:
     method = op.type().removesuffix("_interp")
+    if "OutSize" in arguments:  # It overrides these, from which the result would be declared.
+        arguments |= {"out_d": -1, "out_h": -1, "out_w": -1}
     return x.apply(f"{method}_interp_v2", **arguments | {"interp_method": method})
 
 
@@ -129,6 +142,32 @@ def pyramid_pool(w: Writer, X: Tensor, pyramid_height: int, pooling_type: str) -
 def activated_batch_norm(w: Writer, activation: str = "", alpha: float = 0.1, **saved: Any) -> dict[str, Tensor]:
     normalised = w.op("batch_norm", **saved)
     return {"Y": normalised if activation in ("", "identity") else normalised.apply(activation, alpha=alpha)}
+
+
+@respelling("data_norm")
+def data_norm(
+    w: Writer,
+    X: Tensor,
+    BatchSize: Tensor,
+    BatchSum: Tensor,
+    BatchSquareSum: Tensor,
+    slot_dim: int = -1,
+    enable_scale_and_shift: bool = False,
+) -> dict[str, Tensor]:
+    if slot_dim > 0 or enable_scale_and_shift or X.rank != 2:
+        raise LeaveAsSaved
+    return {"Y": (X - BatchSum / BatchSize) * (BatchSize / BatchSquareSum).apply("sqrt")}
+
+
+@respelling("add_position_encoding")
+def add_position_encoding(w: Writer, X: Tensor, alpha: float = 1.0, beta: float = 1.0) -> Tensor:
+    """Sines for the first half of the features, and cosines for the second."""
+    if X.has_lod or X.rank != 3 or X.shape[2] < 0:
+        raise LeaveAsSaved
+    half = X.shape[2] // 2
+    periods = np.logspace(0, 4, half) if half > 1 else [1e4]
+    angles = w.arange(X.size(1)).astype(X.dtype).unsqueeze(1) / periods
+    return X * alpha + w.concat([angles.apply("sin"), angles.apply("cos")], 1) * beta
 
 
 @respelling("soft_relu")

@@ -16,7 +16,6 @@ _RENAMED: dict[str, tuple[str, dict[str, str]]] = {
         "tile",
         {"expand_times": "repeat_times", "ExpandTimes": "RepeatTimes", "expand_times_tensor": "repeat_times_tensor"},
     ),
-    "reshape": ("reshape2", {}),
     "squeeze": ("squeeze2", {}),
     "unsqueeze": ("unsqueeze2", {}),
     "transpose": ("transpose2", {}),

@@ -20,6 +20,10 @@ def positions_where(mask: Tensor) -> Tensor:
     return mask.writer.op("where_index", Condition=mask).declared([-1, 1], "int64").squeeze(1)
 
 
+def stable_order(keys: Tensor) -> Tensor:
+    return keys.writer.results("argsort", X=keys, stable=True)["Indices"][0].declared([-1], "int64")
+
+
 def padded(x: Tensor, filler: Tensor, width: Tensor | None = None) -> Tensor:
     """[sequence, step, ...], with `filler` after each sequence's end."""
     w, rows = x.writer, x.rows()

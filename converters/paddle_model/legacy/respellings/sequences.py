@@ -9,7 +9,7 @@ import numpy as np
 from paddle.base import core
 
 from converters.paddle_model.legacy.respellings.registry import respelling
-from converters.paddle_model.legacy.respellings.rows import offsets, or_minus_one, owners, padded, unpadded
+from converters.paddle_model.legacy.respellings.rows import offsets, or_minus_one, owners, padded, stable_order, unpadded
 from converters.paddle_model.legacy.writing import LeaveAsSaved, Tensor, Writer
 
 _GRU_ACTIVATIONS = ("assign", "sigmoid", "tanh", "relu")
@@ -77,6 +77,19 @@ def sequence_reverse(w: Writer, X: Tensor) -> dict[str, Tensor]:
     bounds = offsets(X.rows())
     mirrored = (bounds[:-1] + bounds[1:] - 1).take(owners(X)) - w.arange(X.size(0))
     return {"Y": X.take(mirrored).with_rows(X.rows())}
+
+
+@respelling("sequence_concat")
+def sequence_concat(w: Writer, X: list[Tensor]) -> Tensor:
+    order = stable_order(w.concat(list(map(owners, X)), 0))
+    return w.concat(X, 0).take(order).with_rows(w.op("sum", X=[x.rows() for x in X]))
+
+
+@respelling("sequence_slice")
+def sequence_slice(w: Writer, X: Tensor, Offset: Tensor, Length: Tensor) -> Tensor:
+    start, rows = (bound.reshape(-1).astype("int32") for bound in (Offset, Length))
+    index = (offsets(X.rows())[:-1] + start).unsqueeze(1) + w.arange(rows.reduce("max", 0))
+    return X.take(unpadded(index, rows)).with_rows(rows)
 
 
 @respelling("sequence_softmax")
