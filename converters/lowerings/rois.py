@@ -65,8 +65,20 @@ def roi_align(
         return [g.loop(pool, [], count=image.size(0))[0].reshape(boxes.size(0), x.size(1), bins[::-1])]
 
     is_accurate = g.const(True) if x.dtype == np.float64 else (x.size(2) <= _SMALL_MAP) & (x.size(3) <= _SMALL_MAP)
+    if not aligned and x.dtype != np.float64:
+        is_accurate = is_accurate & ~_samples_an_edge(g, x, corners[:, :2], bin_sides / samples, bin_sides * bins)
     (pooled,) = g.cond(is_accurate, by_kernel, box_by_box)
     return pooled
+
+
+def _samples_an_edge(g: Builder, x: Var, starts: Var, steps: Var, sides: Var) -> Var:
+    """Whether rounding decides if a sample is past the map's far edge, and so counts as 0.
+
+    Without alignment that does happen: thin boxes at the image's edge start at a whole pixel, and grow to one cell.
+    """
+    room = g.ints(x.size(3), x.size(2)).astype(starts.dtype) - starts
+    position = room / steps - 0.5
+    return ragged.any_true(g, (room < sides) & (g.Abs(position - g.Round(position)) * steps < 1e-5))
 
 
 def _sample_points(g: Builder, start: Var, bin_side: Var, bins: int, samples: Var, size: Var) -> tuple[Var, Var]:

@@ -1,6 +1,7 @@
 """Old operators, against what old Paddles answer. docs/old-models.md says how to record the answers."""
 
 import os
+import re
 import subprocess
 from pathlib import Path
 
@@ -70,3 +71,9 @@ def test_conversion_and_reference_match_an_old_paddle(name, live, tmp_path):
 def test_every_respelling_has_a_case():
     used = {op.type for case in RECORDED.values() for block in description(case).blocks for op in block.ops}
     assert set(RESPELLINGS) - used == {"fill_zeros_like2", "sync_batch_norm"}
+
+
+def test_the_manual_lists_every_respelling():
+    page = (HERE.parents[2] / "docs/old-models.md").read_text()
+    table = page.partition("## Paddle 1.x operators")[2].partition("###")[0]
+    assert set(re.findall(r"`(\w+)`", table)) == set(RESPELLINGS)
