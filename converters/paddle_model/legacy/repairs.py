@@ -16,6 +16,7 @@ from converters.paddle_model.program import Json, tagged, top_block
 _BROADCAST_BY_AXIS = {
     f"elementwise_{name}" for name in ("add", "sub", "mul", "div", "min", "max", "pow", "mod", "floordiv")
 }
+_INSISTED_ON = {"norm": ["Norm"], "flatten2": ["XShape"], "gru": ["BatchGate", "BatchResetHiddenPrev", "BatchHidden"]}
 _FINER_THAN_FLOAT32 = (core.VarDesc.VarType.INT32, core.VarDesc.VarType.INT64, core.VarDesc.VarType.FP64)
 
 
@@ -45,12 +46,16 @@ def update_ranks(program: core.ProgramDesc) -> None:
                 var.set_shape(before[name])
 
 
-def restore_norm_outputs(program: core.ProgramDesc) -> None:
-    """Exports drop the second output of `norm`, and the translator insists on it."""
+def lacking_outputs(op: core.OpDesc) -> list[str]:
+    """Exports drop outputs that only training reads. Paddle's translator, or a kernel, still insists on these."""
+    return [slot for slot in _INSISTED_ON.get(op.type(), ()) if not op.outputs().get(slot)]
+
+
+def restore_outputs(program: core.ProgramDesc) -> None:
     for block, _, op in last_to_first(program):
-        if op.type() == "norm" and not op.outputs().get("Norm"):
-            result = variable(block, op.output("Out")[0])
-            op.set_output("Norm", [new_variable(block, result.dtype(), result.shape())])
+        for slot in lacking_outputs(op):
+            result = variable(block, op.output_arg_names()[0])
+            op.set_output(slot, [new_variable(block, result.dtype(), result.shape())])
 
 
 def spell_out_whole_reductions(program: core.ProgramDesc) -> None:

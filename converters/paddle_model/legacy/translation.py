@@ -18,8 +18,9 @@ from converters.paddle_model.legacy.ranks import even_out_branches, joins_scalar
 from converters.paddle_model.legacy.repairs import (
     align_broadcasts,
     keep_exact_constants,
+    lacking_outputs,
     restore_decreased_axes,
-    restore_norm_outputs,
+    restore_outputs,
     spell_out_whole_reductions,
     unwrap_appends_in_branches,
     update_ranks,
@@ -65,12 +66,15 @@ def runnable(description: pb.ProgramDesc) -> bytes:
 
     May kill the process: call it through `isolated`.
     """
-    saved = description.SerializeToString()
-    is_outdated = any(lacks_attributes(op) for block in description.blocks for op in block.ops)
     program = _updated(description)
     update_ranks(program)
-    if not is_outdated and not any(is_dropped(op) or joins_scalars(op) for _, _, op in last_to_first(program)):
-        return saved
+    reasons = (
+        any(lacks_attributes(op) for block in description.blocks for op in block.ops),
+        *(test(op) for _, _, op in last_to_first(program) for test in (is_dropped, joins_scalars, lacking_outputs)),
+    )
+    if not any(reasons):
+        return description.SerializeToString()
+    restore_outputs(program)
     restore_joined_scalars(program)
     respell_for_running(program)
     return program.serialize_to_string()
@@ -81,7 +85,7 @@ def translate(description: pb.ProgramDesc) -> Json:
     program = _updated(description)
     unwrap_appends_in_branches(program)
     respell_for_translation(program)
-    restore_norm_outputs(program)
+    restore_outputs(program)
     even_out_branches(program)
     update_ranks(program)
     restore_joined_scalars(program)

@@ -115,7 +115,6 @@ simple("add_position_encoding", X=IMAGE[0], alpha=0.5, beta=2.0)
 _SUMS = {"BatchSize": chances(4) + 1, "BatchSum": floats(4), "BatchSquareSum": chances(4) + 2}
 simple("data_norm", "Y Means Scales", X=floats(3, 4), **_SUMS, free=())
 simple("mul", name="mul_by_a_stack", X=IMAGE, Y=floats(30, 3, 2), x_num_col_dims=2, free=())
-case("joined_scalars", lambda x: op("concat", X=[op("mean", X=x), op("reduce_max", X=x, reduce_all=True)]), IMAGE)
 simple("soft_relu", X=IMAGE, threshold=1.0)
 simple("cos_sim", "Out XNorm YNorm", X=floats(3, 5), Y=floats(1, 5))
 for _kind in ("isfinite", "isinf", "isnan"):
@@ -131,7 +130,8 @@ simple("lookup_table", W=floats(4, 3), Ids=ints(5, 2, 1), padding_idx=1)
 simple("lstm_unit", "H C", X=floats(2, 12), C_prev=floats(2, 3), forget_bias=0.5)
 _GRUS = [{"origin_mode": False, "activation": 3}, {"origin_mode": True}]
 simple("mul", X=IMAGE, Y=floats(30, 3), x_num_col_dims=2, free=())
-if paddle.__version__ < "2":  # Later ones insist on a dtype.
+if paddle.__version__ < "2":  # Later ones reject these.
+    case("joined_scalars", lambda x: op("concat", X=[op("mean", X=x), op("reduce_max", X=x, reduce_all=True)]), IMAGE)
     simple("linspace", Start=floats(1), Stop=floats(1, seed=1), Num=np.int32([4]), free=())
 simple("polygon_box_transform", "Output", Input=IMAGE, free=ANY_SIZE)
 simple("iou_similarity", X=boxes(4), Y=boxes(3, seed=2), uses=[{"box_normalized": True}, {"box_normalized": False}])

@@ -9,7 +9,14 @@ import numpy as np
 from paddle.base import core
 
 from converters.paddle_model.legacy.respellings.registry import respelling
-from converters.paddle_model.legacy.respellings.rows import offsets, or_minus_one, owners, padded, stable_order, unpadded
+from converters.paddle_model.legacy.respellings.rows import (
+    offsets,
+    or_minus_one,
+    owners,
+    padded,
+    stable_order,
+    unpadded,
+)
 from converters.paddle_model.legacy.writing import LeaveAsSaved, Tensor, Writer
 
 _GRU_ACTIVATIONS = ("assign", "sigmoid", "tanh", "relu")
