@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import collections
+import hashlib
 import itertools
 import logging
 from collections.abc import Iterable, Iterator
 
+import numpy as np
 import onnx_ir as ir
-from onnx_ir.passes.common import DeduplicateHashedInitializersPass
 
 from converters.graph.nodes import IR_VERSION, OPSET, detach
 
@@ -75,7 +77,22 @@ def finish(graph: ir.Graph) -> None:
                 operand.name = next(names)
                 graph.register_initializer(operand)
     graph.opset_imports.update({node.domain: 1 for node in graph.all_nodes()} | graph.opset_imports | {"": OPSET})
-    DeduplicateHashedInitializersPass()(ir.Model(graph, ir_version=IR_VERSION))
+    _merge_equal_constants(graph)
+
+
+def _merge_equal_constants(graph: ir.Graph) -> None:
+    """Unlike onnx-ir's pass, it hashes only those that begin alike, and so hardly any large weight."""
+    alike = collections.defaultdict(list)
+    for value in graph.initializers.values():
+        if value.const_value is not None and not value.is_graph_input() and not value.is_graph_output():
+            array = value.const_value.numpy()
+            alike[value.const_value.dtype, array.shape, array.flat[:64].tobytes()].append((value, array))
+    for group in (group for group in alike.values() if len(group) > 1):
+        first: dict[bytes, ir.Value] = {}
+        for value, array in group:
+            if (kept := first.setdefault(hashlib.sha256(np.ascontiguousarray(array)).digest(), value)) is not value:
+                value.replace_all_uses_with(kept)
+                del graph.initializers[str(value.name)]
 
 
 def as_model(graph: ir.Graph) -> ir.Model:

@@ -71,7 +71,7 @@ class _Writer:
         self._layer, self._call, self._depth = layer, call, layer.kernel.shape[2]
         matrices = np.tensordot(
             np.kron(_KERNEL_TRANSFORM, _KERNEL_TRANSFORM), layer.kernel.reshape(9, self._depth, -1), 1
-        )
+        ).astype(np.float32)
         # In int8 the transforms would lose too many digits, and leave little time to save.
         call.precision = call.precision.replace("int8", "int16")
         self._rounding = rounding_for(call, matrices, [self._depth])
