@@ -36,7 +36,7 @@ class GrpcService:
             "ServerLive": simple("", "Answer", lambda _: {"yes": True}),
             "ServerReady": simple("", "Answer", lambda _: {"yes": service.is_ready}),
             "ServerMetadata": simple("", "ServerMetadataResponse", lambda _: descriptions.SERVER_METADATA),
-            "ModelReady": simple("ModelRequest", "Answer", lambda r: {"yes": self._status(r.name, r.version) == 200}),
+            "ModelReady": simple("ModelRequest", "Answer", lambda r: {"yes": self._is_ready(r.name, r.version)}),
             "ModelMetadata": simple(
                 "ModelRequest", "ModelMetadataResponse", lambda r: service.metadata(r.name, r.version)
             ),
@@ -80,7 +80,8 @@ class GrpcService:
         service, message = self._service, await self._read("ModelInferRequest", rpc, hold)
         with service.admitted(message.model_name, message.model_version) as model:
             call = await service.compute(hold.size, lambda: model.signature.call_for(rpc_codec.request_from(message)))
-            message, call.binary = None, frozenset()  # Only what the call needs of it stays in memory.
+            call.binary = frozenset()  # Those parameters are for HTTP.
+            message = None  # Only what the call needs of it stays in memory.
             (response,) = await service.answer(model, call, hold, rpc_codec.render)
             await self._write(bytes(response), rpc, hold)
 
@@ -95,12 +96,12 @@ class GrpcService:
         await self._service.control(request.model_name, load, (entry.key for entry in request.parameters))
         return {}
 
-    def _status(self, name: str, version: str) -> int:
+    def _is_ready(self, name: str, version: str) -> bool:
         try:
             self._service.models.check_ready(name, version)
-        except RequestError as error:
-            return error.status
-        return 200
+        except RequestError:
+            return False
+        return True
 
     def _health(self, name: str) -> int:
         if name not in ("", _INFERENCE):
