@@ -8,7 +8,6 @@ import itertools
 import logging
 from collections.abc import Iterable, Iterator
 
-import numpy as np
 import onnx_ir as ir
 
 from converters.graph.nodes import IR_VERSION, OPSET, detach
@@ -90,7 +89,7 @@ def _merge_equal_constants(graph: ir.Graph) -> None:
     for group in (group for group in alike.values() if len(group) > 1):
         first: dict[bytes, ir.Value] = {}
         for value, array in group:
-            if (kept := first.setdefault(hashlib.sha256(np.ascontiguousarray(array)).digest(), value)) is not value:
+            if (kept := first.setdefault(hashlib.sha256(array.tobytes()).digest(), value)) is not value:
                 value.replace_all_uses_with(kept)
                 del graph.initializers[str(value.name)]
 

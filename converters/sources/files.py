@@ -45,6 +45,10 @@ class PaddleSource:
     def params_name(self) -> str:
         return "the weights buffer" if isinstance(self.params, bytes) else str(self.params)
 
+    @property
+    def paths(self) -> list[Path]:
+        return [part for part in (self.program, self.params) if isinstance(part, Path)]
+
     def read_program(self) -> bytes:
         return self.program if isinstance(self.program, bytes) else self.program.read_bytes()
 
@@ -78,6 +82,10 @@ class OnnxSource:
     @property
     def name(self) -> str:
         return "the ONNX buffer" if isinstance(self.model, bytes) else str(self.model)
+
+    @property
+    def paths(self) -> list[Path]:
+        return [self.model] if isinstance(self.model, Path) else []
 
     def digest(self) -> str:
         return (hashlib.sha256(self.model).digest() if isinstance(self.model, bytes) else file_digest(self.model)).hex()

@@ -10,7 +10,7 @@ from typing import Annotated
 import typer
 
 from converters.options import Feeds
-from converters.sources.files import OnnxSource, Source
+from converters.sources.files import Source
 from predictor import AnalysisConfig, InputError, TensorSpec, pipelines
 from predictor.engines.declared import declared_inputs
 from predictor.pipelines.descriptions import pipeline_file
@@ -110,10 +110,10 @@ def output_path(path: Path, source: Source | None, inputs: Sequence[str] = ()) -
     path = path.expanduser()
     if path.is_dir() or not path.absolute().parent.is_dir():
         raise InputError(f"Cannot write {path}: give a file name in a folder that exists.")
-    read = [source.model] if isinstance(source, OnnxSource) else [source.program, source.params] if source else []
+    read = source.paths if source else []
     read += [Path(part).expanduser() for text in inputs for part in (text, text.partition("=")[2])]
     if path.suffix.lower() in (".npy", ".npz") or is_image(str(path)):  # It may be a sample in a folder that is read.
-        read += [item / path.name for item in read if isinstance(item, Path)]
-    if path.exists() and any(isinstance(item, Path) and item.exists() and path.samefile(item) for item in read):
+        read += [item / path.name for item in read]
+    if path.exists() and any(item.exists() and path.samefile(item) for item in read):
         raise InputError(f"Writing {path} would overwrite a file that is being read. Choose another name.")
     return path

@@ -96,8 +96,7 @@ def _require_usable(source: Source, model: ConvertedModel) -> None:
 
 def _share(source: Source, entries: Sequence[WarmEntry]) -> None:
     """An entry holds the weights, so it is no easier to read than the model's own files."""
-    paths = [source.model] if isinstance(source, OnnxSource) else [source.program, source.params]
-    files = [path for path in paths if isinstance(path, Path) and path.exists()]
+    files = [path for path in source.paths if path.exists()]
     if private := [path for path in files if not path.stat().st_mode & stat.S_IROTH]:
         warn(f"Other users cannot read {private[0]}, so they may not read its entries in the cache.", CacheWarning)
         return

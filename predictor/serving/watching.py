@@ -22,10 +22,8 @@ class WatchedFiles:
         self._stamps.setdefault(path, _stamp(path))
 
     def add_model(self, source: Source) -> None:
-        parts = [source.model] if isinstance(source, OnnxSource) else [source.program, source.params]
-        for path in [*parts, *(source.weight_files() if isinstance(source, OnnxSource) else [])]:
-            if isinstance(path, Path):
-                self.add(path)
+        for path in [*source.paths, *(source.weight_files() if isinstance(source, OnnxSource) else [])]:
+            self.add(path)
 
     def have_changed(self) -> bool:
         return any(_stamp(path) != stamp for path, stamp in self._stamps.copy().items())

@@ -45,10 +45,8 @@ def start_recording(top: Path, source: Source) -> Path:
     if hasattr(os, "getuid") and folder.lstat().st_uid != os.getuid():
         raise InputError(f"Cannot record in {folder}, which belongs to another user. Choose another folder.")
     folder.chmod(0o700)
-    given = [source.model] if isinstance(source, OnnxSource) else [source.program, source.params]
     with writing(folder / DESCRIPTION) as partial:
-        paths = [str(path) for path in given if isinstance(path, Path)]
-        partial.write_text(json.dumps({"digest": digest, "paths": paths}))
+        partial.write_text(json.dumps({"digest": digest, "paths": list(map(str, source.paths))}))
         partial.chmod(0o600)
     return folder
 
