@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Iterator
 
@@ -34,17 +35,15 @@ def is_tensor(block: core.BlockDesc, name: str) -> bool:
     return var is not None and var.type() == core.VarDesc.VarType.DENSE_TENSOR
 
 
+def infer_again(op: core.OpDesc) -> None:
+    """Declares its results by today's rules. Where those fail, the saved declarations stand."""
+    with contextlib.suppress(ValueError, RuntimeError, IndexError, OSError):
+        op.infer_shape(op.block())
+
+
 def new_variable(block: core.BlockDesc, dtype: core.VarDesc.VarType, shape: list[int], name: str = "") -> str:
     made = block.var((name or f"inserted.{next(_NUMBERS)}").encode())
     made.set_type(core.VarDesc.VarType.DENSE_TENSOR)
     made.set_dtype(dtype)
     made.set_shape(shape)
     return made.name()
-
-
-def insert(block: core.BlockDesc, index: int, kind: str, dtype: core.VarDesc.VarType, shape: list[int]) -> core.OpDesc:
-    """A new operator, whose "Out" is a new variable."""
-    op = block._insert_op(index)
-    op.set_type(kind)
-    op.set_output("Out", [new_variable(block, dtype, shape)])
-    return op

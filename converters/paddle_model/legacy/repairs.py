@@ -3,15 +3,24 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import math
 from collections.abc import Iterator
 
 from paddle.base import core
 from paddle.base.proto import framework_pb2 as pb
 
-from converters.paddle_model.legacy.editing import blocks, insert, last_to_first, new_variable, variable
+from converters.paddle_model.legacy.editing import (
+    blocks,
+    infer_again,
+    is_tensor,
+    last_to_first,
+    new_variable,
+    operators,
+    variable,
+)
+from converters.paddle_model.legacy.writing import Tensor, Writer
 from converters.paddle_model.program import Json, tagged, top_block
+from converters.paddle_model.weights import DTYPES
 
 _BROADCAST_BY_AXIS = {
     f"elementwise_{name}" for name in ("add", "sub", "mul", "div", "min", "max", "pow", "mod", "floordiv")
@@ -25,20 +34,19 @@ def update_ranks(program: core.ProgramDesc) -> None:
 
     So operators with such a result, and those that a changed rank reaches, are inferred again by today's rules.
     """
-    ops = [(block, block.op(index)) for block in blocks(program) for index in range(block.op_size())]
+    ops = [(block, op) for block in blocks(program) for op in operators(block)]
     writers = collections.Counter(name for _, op in ops for name in op.output_arg_names())
     changed: set[str] = set()
     for block, op in ops:
         if op.type() in ("feed", "fetch") or op.has_attr("sub_block"):
             continue
         outputs = {name: variable(block, name) for name in op.output_arg_names()}
-        if not all(var is not None and var.type() == core.VarDesc.VarType.DENSE_TENSOR for var in outputs.values()):
+        if not all(is_tensor(block, name) for name in outputs):
             continue
         before = {name: var.shape() for name, var in outputs.items()}
         if [1] not in before.values() and changed.isdisjoint(op.input_arg_names()):
             continue
-        with contextlib.suppress(ValueError, RuntimeError, IndexError, OSError):  # Then the saved shapes stand.
-            op.infer_shape(block)
+        infer_again(op)
         for name, var in outputs.items():
             if len(var.shape()) < len(before[name]) and writers[name] == 1 and not var.persistable():
                 changed.add(name)
@@ -61,7 +69,7 @@ def restore_outputs(program: core.ProgramDesc) -> None:
 def spell_out_whole_reductions(program: core.ProgramDesc) -> None:
     """Old exporters set `reduce_all` beside a dummy axis of 0. The translator reads only the axis."""
     for block in blocks(program):
-        for op in map(block.op, range(block.op_size())):
+        for op in operators(block):
             name = "dim" if op.has_attr("dim") else "axis"
             if op.has_attr("reduce_all") and op.attr("reduce_all") and op.has_attr(name) and op.attr(name):
                 rank = len(variable(block, op.input("X")[0]).shape())
@@ -78,11 +86,8 @@ def align_broadcasts(program: core.ProgramDesc) -> None:
         (short, slot), (long, _) = sorted((len(var.shape()), slot) for slot, var in operands.items())
         missing = long - short - op.attr("axis")
         if short and missing > 0:
-            source = operands[slot]
-            aligned = insert(block, index, "unsqueeze2", source.dtype(), source.shape() + [1] * missing)
-            aligned.set_input("X", [source.name()])
-            aligned._set_attr("axes", [-1] * missing)
-            op.set_input(slot, aligned.output("Out"))
+            source = Tensor(Writer(block, index), operands[slot].name())
+            op.set_input(slot, [source.unsqueeze(*range(short, short + missing)).name])
         if not short or missing >= 0:
             op._set_int32_attr("axis", -1)
 
@@ -101,11 +106,7 @@ def keep_exact_constants(program: core.ProgramDesc) -> None:
         number = float(op.attr("str_value"))  # As a double, even for int64.
         if math.isfinite(number) and number != op.attr("value"):
             exact = number if dtype == core.VarDesc.VarType.FP64 else min(int(number), 2**63 - 1)
-            value = insert(block, index, "assign_value", dtype, [1])
-            value._set_attr("shape", [1])
-            value._set_attr("dtype", int(dtype))
-            value._set_scalars_attr("values", [core.Scalar(exact)])
-            op.set_input("ValueTensor", value.output("Out"))
+            op.set_input("ValueTensor", [Writer(block, index).const(exact, DTYPES[int(dtype)]).name])
 
 
 def unwrap_appends_in_branches(program: core.ProgramDesc) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import inspect
 from typing import Any
@@ -10,7 +9,7 @@ from typing import Any
 from paddle.base import core
 
 from converters.lod import LOD_SUFFIX
-from converters.paddle_model.legacy.editing import is_tensor, new_variable, operators, variable
+from converters.paddle_model.legacy.editing import infer_again, is_tensor, new_variable, operators, variable
 from converters.paddle_model.legacy.respellings.registry import RESPELLINGS, Respelling
 from converters.paddle_model.legacy.respellings.rows import offsets
 from converters.paddle_model.legacy.row_tracking import RowTracker
@@ -115,8 +114,7 @@ class _Walk:
         results = {name: variable(block, name) for name in op.output_arg_names() if is_tensor(block, name)}
         before = {name: var.shape() for name, var in results.items()}
         dtypes = {name: var.dtype() for name, var in results.items()}
-        with contextlib.suppress(ValueError, RuntimeError, IndexError, OSError):  # Then the saved shapes stand.
-            op.infer_shape(block)
+        infer_again(op)
         for name, var in results.items():
             inferred = var.shape() if len(var.shape()) == len(before[name]) and not var.persistable() else before[name]
             var.set_shape([old if old == new else -1 for old, new in zip(before[name], inferred)])

@@ -110,7 +110,13 @@ for _method in ("nearest", "bilinear"):
     _uses = [{**use, **size} for use in _CORNERS for size in ({"scale": 2.0}, {"out_h": 7, "out_w": 4})]
     simple(f"{_method}_interp", X=IMAGE[:, :1], interp_method=_method, uses=_uses, free=ANY_SIZE)
 simple("space_to_depth", X=floats(2, 8, 4, 6), blocksize=2)
-simple("spp", X=floats(2, 2, 7, 8), pyramid_height=3, uses=[{"pooling_type": "max"}, {"pooling_type": "avg"}])
+case(
+    "spp",
+    lambda x: [op("spp", X=x, pyramid_height=3, pooling_type=how) for how in ("max", "avg")],
+    floats(2, 2, 7, 8),
+    more=[(floats(1, 2, 10, 7),)],
+    free=ANY_SIZE,
+)
 simple("add_position_encoding", X=IMAGE[0], alpha=0.5, beta=2.0)
 _SUMS = {"BatchSize": chances(4) + 1, "BatchSum": floats(4), "BatchSquareSum": chances(4) + 2}
 simple("data_norm", "Y Means Scales", X=floats(3, 4), **_SUMS, free=())

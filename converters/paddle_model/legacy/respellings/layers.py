@@ -127,15 +127,24 @@ def space_to_depth(w: Writer, X: Tensor, blocksize: int = 2) -> Tensor:
 
 @respelling("spp")
 def pyramid_pool(w: Writer, X: Tensor, pyramid_height: int, pooling_type: str) -> Tensor:
-    if -1 in X.shape[2:]:
-        raise LeaveAsSaved
+    """Each level has twice the bins along each axis."""
     levels = []
     for bins in (2**level for level in range(pyramid_height)):
-        window = [math.ceil(size / bins) for size in X.shape[2:]]
-        paddings = [(side * bins - size + 1) // 2 for side, size in zip(window, X.shape[2:])]
-        pooled = X.apply("pool2d", pooling_type=pooling_type, ksize=window, strides=window, paddings=paddings)
-        levels.append(flatten(w, pooled[:, :, :bins, :bins]))
+        columns = _binned(w, X, bins, pooling_type).transpose(0, 1, 3, 2)
+        levels.append(flatten(w, _binned(w, columns, bins, pooling_type).transpose(0, 1, 3, 2)))
     return w.concat(levels, 1)
+
+
+def _binned(w: Writer, x: Tensor, bins: int, how: str) -> Tensor:
+    """Pools the last axis in equal windows, which overhang both ends alike. Their size is known only at run time."""
+    size = x.size(3)
+    window = (size + (bins - 1)) // bins
+    bin_of_pixel = (w.arange(size) + (window * bins - size + 1) // 2) // window
+    is_member = bin_of_pixel.equals(np.arange(bins)[:, None]).astype(x.dtype)
+    if how == "max":
+        limit = (is_member * 2 - 1) * np.finfo(x.dtype).max
+        return x.unsqueeze(3).at_most(limit).reduce("max", 4).squeeze(4)
+    return x @ (is_member / is_member.reduce("sum", 1)).transpose(1, 0)
 
 
 @respelling("inplace_abn")
