@@ -107,7 +107,8 @@ class PortableCheck:
     @functools.cached_property
     def _inside(self) -> OrtRunner | None:
         """Ours, going on from the portable graph's values, so that every near-tie falls the same way in both."""
-        return self._rebuild(self._watched.replace_in) if self._watched.adds_anything else None
+        adds_anything = self._watched.names or self._watched.is_random
+        return self._rebuild(self._watched.replace_in) if adds_anything else None
 
     def _settle(self, probe: _Probe, outputs: Difference) -> Callable[[], Difference]:
         """Returns what waits for the verdict on a probe, given how the outputs compare."""
@@ -161,7 +162,8 @@ class PortableCheck:
     def _sensitivities(self, probe: _Probe, watched: watching.Watched) -> dict[int, float]:
         runner = self._reference.runner(watched)
         try:
-            again, moved = map(runner.run, (probe.feeds, tolerance.with_rounding_errors(probe.feeds)))
+            again = runner.run(probe.feeds) if watched.is_random else probe.arrays
+            moved = runner.run(tolerance.with_rounding_errors(probe.feeds))
         except RunFailed:
             return {}
         return dict(enumerate(map(tolerance.sensitivity_of, probe.arrays, again, moved)))

@@ -112,9 +112,10 @@ class Verifier:
         outcomes: list[Outcome] = []
         for comparison, got in series.accepted:
             outcomes.append(outcome := self._judge(comparison, got))
-            needs_opinion = len(outcomes) == 1 and self._stands_in_for_guesses(comparison.feeds)
-            if needs_opinion and isinstance(opinion := self._second_opinion(series.refusals), Trial):
-                return opinion
+            if len(outcomes) == 1 and self._stands_in_for_guesses(comparison.feeds):
+                opinion = self._second_opinion(series.refusals)
+                if isinstance(opinion, Trial) and opinion.problem:
+                    return opinion
             if isinstance(outcome, Trial) and outcome.is_conclusive:
                 # No value can be replaced inside a loop, so a near-tie there shows only by not recurring.
                 may_be_a_tie = outcome.problem and self._has_ties_in_blocks and len(outcomes) == 1

@@ -20,7 +20,7 @@ class Watched:
     graph: bytes  # The portable one, with the values as further outputs.
     names: list[str]  # Of the values.
     output_names: list[str]
-    adds_anything: bool  # To a comparison of the outputs.
+    is_random: bool
 
     @property
     def output_count(self) -> int:
@@ -47,7 +47,7 @@ def watched(portable: ConvertedModel, values: list[ir.Value]) -> Watched:
     is_random = any(node.op_type in kinds.RANDOM for node in model.graph.all_nodes())
     _watch(model.graph, names, replace_them=False)
     output_names = [value.name or "" for value in model.graph.outputs]
-    return Watched(ir.to_proto(model).SerializeToString(), names, output_names, bool(names) or is_random)
+    return Watched(ir.to_proto(model).SerializeToString(), names, output_names, is_random)
 
 
 def every_value(graph: ir.Graph) -> list[ir.Value]:
