@@ -92,6 +92,17 @@ def test_integer_weights_need_their_scales(plain, tmp_path, scales, reason):
         load(tmp_path, "disable_verification")
 
 
+def test_integer_weights_are_left_to_a_later_dequantisation(tmp_path):
+    levels = np.round(MATRIX * 60)
+
+    def network(x):
+        inputs = {"X": legacy_op("mul", {"X": x, "Y": weight(levels)}), "Scale": paddle.full([1], 2.0)}
+        return legacy_op("fake_dequantize_max_abs", inputs, max_range=120.0)
+
+    write_weights(export(tmp_path, network, X[0, 0], legacy=True) / "inference.pdiparams", {"w": levels.astype("int8")})
+    assert_same(verified(tmp_path).run([X[0, 0]]), [X[0, 0] @ levels / 60])
+
+
 def test_float16_weights_beside_a_float32_program(plain, tmp_path):
     (tmp_path / "model.pdmodel").write_bytes(plain[0])
     write_weights(tmp_path / "model.pdiparams", {name: array.astype("float16") for name, array in plain[1].items()})

@@ -54,6 +54,14 @@ def update_ranks(program: core.ProgramDesc) -> None:
                 var.set_shape(before[name])
 
 
+def forget_zero_sizes(program: core.ProgramDesc) -> None:
+    """Paddle 1.x had no empty tensors. Where it declares a size of 0, it did arithmetic on the -1 of an unknown one."""
+    for block in blocks(program):
+        for var in block.all_vars():
+            if is_tensor(block, var.name()) and 0 in var.shape()[1:]:  # An XShape starts with 0 by design.
+                var.set_shape([var.shape()[0], *(size or -1 for size in var.shape()[1:])])
+
+
 def lacking_outputs(op: core.OpDesc) -> list[str]:
     """Exports drop outputs that only training reads. Paddle's translator, or a kernel, still insists on these."""
     return [slot for slot in _INSISTED_ON.get(op.type(), ()) if not op.outputs().get(slot)]

@@ -20,6 +20,8 @@ def is_dropped(op: core.OpDesc) -> bool:
     """Whether an operator has a respelling, and the installed Paddle cannot run it as it was meant."""
     if op.type() == "matrix_nms":  # Paddle no longer gives its LoD, which is all that tells old models' images apart.
         return not op.outputs().get("RoisNum")
+    if op.type() == "unpool":  # Paddle no longer works out its size.
+        return op.attr("output_size") == [0, 0]
     return op.type() in RESPELLINGS and op.type() not in _with_kernels()
 
 

@@ -17,6 +17,7 @@ from converters.paddle_model.legacy.editing import last_to_first
 from converters.paddle_model.legacy.ranks import even_out_branches, joins_scalars, restore_joined_scalars
 from converters.paddle_model.legacy.repairs import (
     align_broadcasts,
+    forget_zero_sizes,
     keep_exact_constants,
     lacking_outputs,
     restore_decreased_axes,
@@ -31,6 +32,7 @@ from converters.paddle_model.program import Json
 from converters.paddle_model.weights import Parameters, tensor_type
 from converters.runtime.memory_files import memory_files
 
+_PADDLE_2 = 2_000_000
 _SAVED_TYPES = (pb.VarType.DENSE_TENSOR, pb.VarType.VOCAB)
 
 
@@ -43,6 +45,9 @@ def parse_description(data: bytes, file: str) -> pb.ProgramDesc:
         raise ModelError(f"{file} is truncated or is not a Paddle program. Download or export it again.")
     if not any(op.type == "fetch" for op in description.blocks[0].ops):
         raise ModelError(f"{file} has no outputs, so it is not an inference model. Export it with paddle.jit.save.")
+    for op in (op for block in description.blocks for op in block.ops):
+        for attr in (attr for attr in op.attrs if attr.name == "op_callstack"):
+            del attr.strings[:]  # Paddle would bury the cause of an error under the exporter's Python stack.
     return description
 
 
@@ -121,4 +126,7 @@ def program_version() -> int:
 
 
 def _updated(description: pb.ProgramDesc) -> core.ProgramDesc:
-    return core.ProgramDesc(with_current_attributes(description).SerializeToString())
+    program = core.ProgramDesc(with_current_attributes(description).SerializeToString())
+    if description.version.version < _PADDLE_2:
+        forget_zero_sizes(program)
+    return program

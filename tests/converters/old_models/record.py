@@ -162,6 +162,12 @@ def overridden_sizes(x):
     return [op("shape", "Out:int32", Input=op("relu", X=y)) for y in (rows, resized)]
 
 
+def unpooled(x):
+    window = {"ksize": [3, 2], "strides": [2, 2], "paddings": [1, 0]}
+    largest, places = op("max_pool2d_with_index", "Out Mask:int32", X=x, **window)
+    return op("unpool", X=largest, Indices=places, unpooling_type="max", **window)
+
+
 def gru_units(x, hidden):
     weights = {"Weight": const(floats(3, 9)), "Bias": const(floats(1, 9))}
     return [op("gru_unit", "Hidden Gate ResetHiddenPrev", Input=x, HiddenPrev=hidden, **weights, **u)[0] for u in _GRUS]
@@ -280,6 +286,8 @@ _ONE_IMAGE = [tuple(array[1:] for array in _MAPS)]
 case("generate_proposals", lambda *inputs: proposals(*inputs, min_size=9.0), *_MAPS, free=ANY_SIZE)
 case("pooled_regions", pooled_regions, *_MAPS, free=ANY_SIZE)
 case("two_stages", two_stages, *_MAPS, more=_ONE_IMAGE, free=ANY_SIZE)
+if paddle.__version__ < "2":  # Later ones need a size.
+    case("unpool", unpooled, IMAGE, free=ANY_SIZE)
 if paddle.__version__ < "2":  # Later ones write their branches in another way.
     case("masks_if_any", masks_if_any, *_MAPS, np.float32([1]), more=[(*_MAPS, np.float32([0]))], free=ANY_SIZE)
 

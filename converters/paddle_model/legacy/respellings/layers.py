@@ -147,6 +147,19 @@ def _binned(w: Writer, x: Tensor, bins: int, how: str) -> Tensor:
     return x @ (is_member / is_member.reduce("sum", 1)).transpose(1, 0)
 
 
+@respelling("unpool")
+def unpool(
+    w: Writer, X: Tensor, Indices: Tensor, ksize: list[int], strides: list[int], paddings: list[int], output_size: Any
+) -> Tensor:
+    if output_size != [0, 0]:
+        raise LeaveAsSaved
+    height, width = ((X.size(2 + k) - 1) * strides[k] + (ksize[k] - 2 * paddings[k]) for k in (0, 1))
+    planes = w.full([X.size(0), X.size(1), height * width], 0, X.dtype)
+    places = Indices.declared(dtype="int32").reshape(0, 0, -1)
+    filled = w.op("put_along_axis", Input=planes, Index=places, Value=X.reshape(0, 0, -1), Axis=2, Reduce="assign")
+    return filled.reshape(0, 0, height, width)
+
+
 @respelling("inplace_abn")
 def activated_batch_norm(w: Writer, activation: str = "", alpha: float = 0.1, **saved: Any) -> dict[str, Tensor]:
     normalised = w.op("batch_norm", **saved)
