@@ -26,6 +26,9 @@ class Floats:
     def add(self, one: Value, other: Value) -> Value:
         return one + other
 
+    def add_sums(self, one: Value, other: Value) -> Value:
+        return one + other
+
     def as_floats(self, total: Value) -> Value:
         return total
 
@@ -52,6 +55,9 @@ class Integers(Floats):
 
     def add(self, one: Value, other: Value) -> Value:
         return emit(one.type, f"bitcast {self._items(one) + self._items(other)} to {one.type}")
+
+    def add_sums(self, one: Value, other: Value) -> Value:
+        return from_bits(as_bits(one) + as_bits(other))
 
     def as_floats(self, total: Value) -> Value:
         return sums_as_floats(as_bits(total))

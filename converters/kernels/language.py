@@ -319,8 +319,8 @@ def repeat() -> Iterator[Callable[[Value], None]]:
     perform(f"br label %{top}\n{after}:")
 
 
-def loop(start: Int, stop: Int, step: Int = 1) -> Iterator[Int]:
-    """As `range`. A step that is known only at run time must be positive."""
+def loop(start: Int, stop: Int, step: Int = 1, is_hot: bool = False) -> Iterator[Int]:
+    """As `range`. A step that is known only at run time must be positive. A hot loop has first call on registers."""
 
     def goes_on(index: Int) -> Any:
         return index > stop if isinstance(step, int) and step < 0 else index < stop
@@ -334,7 +334,8 @@ def loop(start: Int, stop: Int, step: Int = 1) -> Iterator[Int]:
         yield (now := index.value)
         index.value = following = now + step
         (after,) = _open[-1].labels(1)
-        perform(f"br {goes_on(following)}, label %{body}, label %{after}\n{after}:")
+        odds = ', !prof !{!"branch_weights", i32 4000, i32 1}' if is_hot else ""
+        perform(f"br {goes_on(following)}, label %{body}, label %{after}{odds}\n{after}:")
 
 
 def choose(test: Value | bool, then: Any, otherwise: Any) -> Any:

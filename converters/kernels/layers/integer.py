@@ -25,7 +25,7 @@ from converters.kernels.layers.layer import Call
 from converters.kernels.layers.paired import in_threes
 from converters.kernels.layers.product import MAX_DEPTH, Part, Product, row_pitch
 from converters.kernels.layers.rounding import IN_STEP, NOTE_BYTES, PAIRED_LIMIT, SPARE_NOTE, Review, Rounding
-from converters.kernels.layers.tiles import Panels, Tile
+from converters.kernels.layers.tiles import DoubledPanels, Panels, Tile
 
 _BOTH_HALVES = 0x10001
 
@@ -36,7 +36,8 @@ def integer_product(call: Call, rounding: Rounding, bias: np.ndarray) -> Product
     words = np.pad(words, [(0, -len(words) % passes), (0, 0), (0, 0)])  # What lies after a row's words meets zeros.
     if rounding.is_paired:
         return _PairedProduct(call, rounding, words, bias, passes)
-    return _IntegerProduct(call, rounding, words, bias, Panels.for_columns(len(bias), call.target), passes)
+    doubled = DoubledPanels.if_better(len(bias), [len(words)], call.target) if passes == 1 else None
+    return _IntegerProduct(call, rounding, words, bias, doubled or Panels.for_columns(len(bias), call.target), passes)
 
 
 class _IntegerProduct(Product):
@@ -56,7 +57,8 @@ class _IntegerProduct(Product):
         super().write([(self._rows, self._pitch, self.depth)], count, addresses)
 
     def _start(self, first: Int, height: int, channel: Int) -> Tile:
-        return Tile([[floats(self._panels.lanes, 0)] * self._panels.vectors] * height, self._rounding.arithmetic)
+        panels = self._panels
+        return panels.tile([[floats(panels.lanes, 0)] * panels.vectors] * height, self._rounding.arithmetic)
 
     def _result(self, total: Value, row: Int, offset: Int) -> Value:
         bias = load(self._bias + offset, total.lanes)

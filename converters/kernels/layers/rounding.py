@@ -54,7 +54,7 @@ IN_STEP = 4  # Rows that share their constants, and the steps from their sums to
 _WAITING_FLOATS = 4096  # Measured before any is rounded, so that none waits for its scale while all stay in the cache.
 _MAX_DEPTH = 2**15
 _MIN_WEIGHTS_FOR_ONE_PIXEL = 2**18  # A gate saves no time, and its errors reach every pixel.
-_ROW_CYCLES, _VECTOR_CYCLES, _RESULT_CYCLES = 14, 2.5, 1
+_ROW_CYCLES, _VECTOR_CYCLES, _RESULT_CYCLES = 6, 1.75, 1
 
 
 @dataclass(frozen=True)

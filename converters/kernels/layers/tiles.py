@@ -18,7 +18,6 @@ from converters.kernels.language import (
     ceiling,
     choose,
     floats,
-    fma,
     load,
     load_repeated,
     load_repeated_pair,
@@ -98,8 +97,8 @@ class Panels:
             packed[panel, ..., vector, :] = matrices[..., start : start + self.lanes]
         return packed
 
-    def tile(self, initial: Sequence[Sequence[Value]]) -> Tile:
-        return Tile(initial)
+    def tile(self, initial: Sequence[Sequence[Value]], arithmetic: Floats = FLOATS) -> Tile:
+        return Tile(initial, arithmetic)
 
     def each_tile(self, count: Int, one_by_one: Value | bool = False) -> Iterator[tuple[Int, int, Int]]:
         """Covers `count` rows. Gives each tile's first row and height, and a first row at which no tiles overlap.
@@ -148,7 +147,7 @@ class Tile:
         """The pitches are the bytes between rows. A line from `upcoming` on is fetched with each row of `right`."""
         offsets = offsets or [index * self._lanes * FLOAT_BYTES for index in range(len(self._sums[0]))]
         rows = [left + index * left_pitch for index in range(len(self._sums))]
-        for k in loop(0, depth):
+        for k in loop(0, depth, is_hot=True):
             vectors = [load(right + k * right_pitch + offset, self._lanes) for offset in offsets]
             if upcoming is not None:
                 prefetch(upcoming + k * LINE_BYTES)
@@ -160,7 +159,7 @@ class Tile:
     def add_paired_product(self, left: Int, left_pitch: int, right: Int, third: int, upcoming: Int) -> None:
         """See `paired.py`. The three rows of `right` that go together lie together."""
         size, count = self._lanes * FLOAT_BYTES, len(self._sums[0])
-        for k in loop(0, third):
+        for k in loop(0, third, is_hot=True):
             group = right + k * (3 * count * size)
             vectors = [
                 [load(group + (row * count + at) * size, self._lanes) for row in range(3)] for at in range(count)
@@ -202,15 +201,15 @@ class DoubledPanels(Panels):
             packed[0, ..., member : 2 * self.columns : 2] = matrices[..., member::2, :]
         return packed
 
-    def tile(self, initial: Sequence[Sequence[Value]]) -> Tile:
-        return _DoubledTile(self, initial)
+    def tile(self, initial: Sequence[Sequence[Value]], arithmetic: Floats = FLOATS) -> Tile:
+        return _DoubledTile(self, initial, arithmetic)
 
 
 class _DoubledTile(Tile):
-    def __init__(self, panels: DoubledPanels, initial: Sequence[Sequence[Value]]) -> None:
+    def __init__(self, panels: DoubledPanels, initial: Sequence[Sequence[Value]], arithmetic: Floats) -> None:
         zeros = [floats(panels.whole_lanes, 0)] * ceiling(2 * panels.columns, panels.whole_lanes)
-        super().__init__([zeros] * len(initial))
-        self._panels, self._initial = panels, initial
+        super().__init__([zeros] * len(initial), arithmetic)
+        self._panels, self._initial, self._add_sums = panels, initial, arithmetic.add_sums
 
     @property
     def values(self) -> list[list[Value]]:
@@ -220,7 +219,7 @@ class _DoubledTile(Tile):
 
         return [
             [
-                start + members(sums, offset, 0) + members(sums, offset, 1)
+                self._add_sums(self._add_sums(start, members(sums, offset, 0)), members(sums, offset, 1))
                 for start, offset in zip(row, self._panels.offsets)
             ]
             for row, sums in zip(self._initial, super().values)
@@ -237,12 +236,12 @@ class _DoubledTile(Tile):
         upcoming: Int = None,
     ) -> None:
         size = self._lanes * FLOAT_BYTES
-        for k in loop(0, depth, 2):
+        for k in loop(0, depth, 2, is_hot=True):
             vectors = [load(right + k * right_pitch + index * size, self._lanes) for index in range(len(self._sums[0]))]
             for index, totals in enumerate(self._sums):
                 factors = load_repeated_pair(left + k * FLOAT_BYTES + index * left_pitch, self._lanes)
                 for vector, total in zip(vectors, totals):
-                    total.value = fma(factors, vector, total.value)
+                    total.value = self._multiply_add(factors, vector, total.value)
 
 
 def upcoming_weights(panels: Panels, weights: Int, depth: int, first_row: Int, height: int) -> Int:

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from converters.kernels.arithmetic import FLOATS
 from converters.kernels.language import (
     FLOAT_BYTES,
     LINE_BYTES,
@@ -33,7 +34,7 @@ from converters.kernels.language import (
 from converters.kernels.layers.layer import Call, Layer
 from converters.kernels.layers.product import row_pitch
 from converters.kernels.layers.rounding import NOTE_BYTES, rounding_for
-from converters.kernels.layers.tiles import DoubledPanels, Panels, Tile, upcoming_weights
+from converters.kernels.layers.tiles import DoubledPanels, Panels, upcoming_weights
 
 _KERNEL_TRANSFORM = np.array([[1, 0, 0], [0.5, 0.5, 0.5], [0.5, -0.5, 0.5], [0, 0, 1]], np.float32)
 _PRODUCTS = 16
@@ -75,11 +76,11 @@ class _Writer:
         # In int8 the transforms would lose too many digits, and leave little time to save.
         call.precision = call.precision.replace("int8", "int16")
         self._rounding = rounding_for(call, matrices, [self._depth])
-        doubled = None if self._rounding else DoubledPanels.if_better(len(layer.bias), [self._depth], call.target)
-        self._panels = panels = doubled or Panels.for_columns(len(layer.bias), call.target)
         if self._rounding:
             matrices = self._rounding.weights().view(np.float32)[..., 0]
         self._words = matrices.shape[1]
+        doubled = DoubledPanels.if_better(len(layer.bias), [self._words], call.target)
+        self._panels = panels = doubled or Panels.for_columns(len(layer.bias), call.target)
         self._bias, self._weights = call.constant(layer.bias), call.constant(panels.pack(matrices))
         self._zeros = call.constant(np.zeros(self._depth))
         self._has_few_weights = matrices.nbytes <= _FEW_WEIGHTS_BYTES
@@ -114,7 +115,10 @@ class _Writer:
         first_cell, cell_stop = pair_of(call.first_row) * across, (pair_of(call.row_stop - 1) + 1) * across
         cells = cell_stop - first_cell
         step = round_up(ceiling(cells, ceiling(cells, self._most)), panels.rows)
-        for first in loop(first_cell, cell_stop, step):
+        for start in loop(first_cell, cell_stop, step):
+            # A last chunk of most of a tile starts early, since a whole tile is quicker than its rows one by one.
+            is_worth_a_tile = (cells >= panels.rows) & ((cell_stop - start) * 3 > panels.rows)
+            first = choose(is_worth_a_tile, at_most(start, cell_stop - panels.rows), start)
             count, done = at_most(step, cell_stop - first), Variable(0)
             with repeat() as only_while:
                 only_while(done.value < count)
@@ -178,7 +182,7 @@ class _Writer:
             weights = self._weights + (panel * _PRODUCTS + matrix) * (self._words * panels.row_bytes)
             for first, height, place in panels.each_tile(count):
                 zeros = [[floats(panels.lanes, 0)] * panels.vectors] * height
-                tile = Tile(zeros, self._rounding.arithmetic) if self._rounding else panels.tile(zeros)
+                tile = panels.tile(zeros, self._rounding.arithmetic if self._rounding else FLOATS)
                 upcoming = (
                     None if self._has_few_weights else upcoming_weights(panels, weights, self._words, place, height)
                 )
