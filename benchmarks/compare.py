@@ -20,7 +20,8 @@ from typing import Any
 from benchmarks import models, reporting
 from converters.conversion import convert
 from converters.options import ConversionOptions, Feeds
-from converters.sources.files import PaddleSource, find_model
+from converters.sources.files import PaddleSource
+from converters.sources.finding import find_model
 from converters.worker.client import stop_shared_worker
 from converters.worker.jobs import Job, run_job
 from predictor import AnalysisConfig, create_predictor

@@ -25,7 +25,8 @@ from converters.paddle_model import native
 from converters.paddle_model.opening import open_model
 from converters.samples import probes
 from converters.samples.inputs import recorded_probes
-from converters.sources.files import PaddleSource, find_model
+from converters.sources.files import PaddleSource
+from converters.sources.finding import find_model
 from converters.worker.isolation import isolated
 
 _ALLOWED_SECONDS, _ALLOWED_RUNS = 15, 3

@@ -19,7 +19,8 @@ from benchmarks.compare import PEERS
 from converters import conversion
 from converters.graph import packing
 from converters.options import ConversionOptions
-from converters.sources.files import PaddleSource, find_model
+from converters.sources.files import PaddleSource
+from converters.sources.finding import find_model
 from predictor import AnalysisConfig, create_predictor
 from predictor.engines.gpu import driver
 from predictor.engines.gpu.tensorrt import TF32_VARIABLE

@@ -26,7 +26,8 @@ from converters.options import ConversionOptions
 from converters.paddle_model.opening import open_model
 from converters.paddle_model.program import parse_program
 from converters.repairs import REPAIRS, repair
-from converters.sources.files import PaddleSource, find_model
+from converters.sources.files import PaddleSource
+from converters.sources.finding import find_model
 from converters.stages.converting import convert_source, warm_up
 from converters.verification.ort_runner import OrtRunner, RunFailed
 from converters.worker.isolation import isolated

@@ -19,7 +19,8 @@ import onnx
 import onnxruntime as ort
 
 from benchmarks import models, reporting
-from converters.sources.files import PaddleSource, find_model
+from converters.sources.files import PaddleSource
+from converters.sources.finding import find_model
 from converters.worker.client import stop_shared_worker
 from predictor import AnalysisConfig, ONNXRuntimePredictor, create_predictor
 from predictor.engines.memory import resident_bytes

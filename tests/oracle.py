@@ -21,7 +21,7 @@ from converters.paddle_model.native import run_fresh
 from converters.paddle_model.opening import open_model
 from converters.paddle_model.program import parse_program
 from converters.repairs import repair
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from converters.worker.isolation import isolated
 
 

@@ -23,7 +23,8 @@ from converters import conversion
 from converters.graph import packing
 from converters.options import ConversionOptions
 from converters.paddle_model.opening import open_model
-from converters.sources.files import PaddleSource, find_model
+from converters.sources.files import PaddleSource
+from converters.sources.finding import find_model
 from converters.worker.isolation import isolated
 from predictor import ModelError
 from tests.models import ROOT, dense_answer, environment, load, python, script

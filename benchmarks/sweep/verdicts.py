@@ -24,7 +24,7 @@ from converters.paddle_model import native
 from converters.paddle_model.opening import PaddleModel, open_model
 from converters.paddle_model.program import parse_program
 from converters.repairs import repair
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from converters.stages.converting import convert_source
 from converters.stages.specialising import specialise
 from converters.worker.isolation import isolated

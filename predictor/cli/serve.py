@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from predictor import AnalysisConfig, InputError
 from predictor.cli.options import Device, Precision, config_for
 from predictor.settings.cores import default_threads

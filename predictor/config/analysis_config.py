@@ -16,7 +16,8 @@ from converters.errors import ModelError
 from converters.options import CustomNode
 from converters.report import ConversionReport, Verification
 from converters.runtime.instruction_sets import best_instruction_set
-from converters.sources.files import PaddleSource, PathLike, find_model, from_buffers
+from converters.sources.files import PaddleSource, PathLike
+from converters.sources.finding import find_model, from_buffers
 from predictor.config.gpu_methods import GpuConfigMethods
 from predictor.config.paddle_hints import PaddleConfigMethods
 from predictor.config.summary import summarize

@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import ModelError
-from converters.sources.files import OnnxSource, PathLike, find_model
+from converters.sources.files import OnnxSource, PathLike
+from converters.sources.finding import find_model
 
 MODEL_DESCRIPTION = "inference.yml"
 _SUFFIXES = (".yaml", ".yml")

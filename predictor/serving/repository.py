@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from converters.errors import ModelError
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from predictor import pipelines
 from predictor.serving.protocol import Limits
 

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from converters.sources import archives
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from predictor import ModelError
 from tests.models import dense_answer, load
 from tests.oracle import floats

@@ -13,7 +13,7 @@ from converters.cache import store
 from converters.converted import ConvertedModel
 from converters.options import ConversionOptions, Target
 from converters.report import ConversionReport
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from converters.worker import jobs
 from predictor import AnalysisConfig, CacheWarning
 from tests.models import ROOT, dense_answer, environment, load, script

@@ -9,7 +9,8 @@ from converters.errors import ModelError
 from converters.paddle_model.legacy.translation import pb
 from converters.paddle_model.opening import open_model
 from converters.paddle_model.weights import write_weights
-from converters.sources.files import PaddleSource, find_model
+from converters.sources.files import PaddleSource
+from converters.sources.finding import find_model
 from converters.worker.isolation import isolated
 from tests.models import load
 from tests.oracle import assert_same, export, floats, legacy_op, weight

@@ -6,7 +6,8 @@ import onnx
 import pytest
 
 from converters.paddle_model.weights import write_weights
-from converters.sources.files import PaddleSource, find_model, from_buffers
+from converters.sources.files import PaddleSource
+from converters.sources.finding import find_model, from_buffers
 from predictor import AnalysisConfig, ModelError, ModelNotFoundError, create_predictor
 from tests.models import B, W, dense_answer, load, onnx_model
 from tests.oracle import export, floats, weight

@@ -11,7 +11,7 @@ from converters import conversion
 from converters.graph import packing
 from converters.options import CPU_PRECISIONS, ConversionOptions
 from converters.runtime.instruction_sets import best_instruction_set
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from predictor import AnalysisConfig, ModelError
 from predictor.batching import is_proved
 from predictor.settings.plan import Plan

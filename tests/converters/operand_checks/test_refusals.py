@@ -9,7 +9,7 @@ from benchmarks.sweep.engines import our_engine
 from benchmarks.sweep.mutations import mutations
 from benchmarks.sweep.subjects import from_tables
 from converters.options import ConversionOptions
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from converters.stages.converting import convert_source
 from tests.oracle import plain_graph, session_for
 

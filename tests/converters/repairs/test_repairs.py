@@ -14,7 +14,7 @@ from converters.paddle_model.program import Block, Op, Program, TensorType, Valu
 from converters.repairs import repair
 from converters.repairs.attributes import narrow_float_attributes
 from converters.repairs.dataflow import drop_dead_operators
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from converters.worker.isolation import isolated
 from tests.faults import without_repair
 from tests.oracle import assert_same, export, floats, legacy_op, paddle_outputs, plain_graph, session_for, weight

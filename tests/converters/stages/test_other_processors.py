@@ -8,7 +8,7 @@ from converters.kernels import linking
 from converters.options import FLOAT32, INT16, ConversionOptions, Precisions, Target
 from converters.runtime import instruction_sets
 from converters.runtime.instruction_sets import INSTRUCTION_SETS
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from converters.stages import specialising
 from converters.verification.ort_runner import OrtRunner
 from tests.oracle import floats

@@ -7,7 +7,7 @@ import pytest
 from converters.paddle_model import native
 from converters.paddle_model.opening import open_model
 from converters.paddle_model.program import parse_program
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from converters.verification import long_programs
 from converters.verification.engines import Reference
 from converters.worker.isolation import isolated

@@ -5,7 +5,7 @@ import paddle.nn.functional as F
 import pytest
 
 from converters.options import ConversionOptions
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from converters.stages.converting import convert_source
 from tests.oracle import export, floats, legacy_op, weight
 

@@ -8,7 +8,7 @@ import pytest
 
 from converters.graph.checks import failing_if
 from converters.options import ConversionOptions
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from converters.stages.converting import convert_source
 from tests.oracle import export, floats, ints, weight
 

@@ -13,7 +13,7 @@ import pytest
 from converters import conversion
 from converters.graph import matching
 from converters.options import ConversionOptions
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from converters.stages.converting import convert_source
 from converters.verification import engines
 from predictor import (

@@ -11,7 +11,7 @@ import pytest
 
 from benchmarks.dockerfile import log_lines
 from converters.runtime.instruction_sets import best_instruction_set
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from predictor import AnalysisConfig, ConversionError, InputError, ModelError, create_predictor
 from predictor.engines import recorder
 from predictor.settings.plan import Plan

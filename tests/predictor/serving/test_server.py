@@ -16,7 +16,7 @@ import paddle
 import psutil
 import pytest
 
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from predictor.tensors.recordings import start_recording
 from tests.models import B, W, dense_answer, eventually, python
 from tests.oracle import export, floats, weight

@@ -10,7 +10,7 @@ import pytest
 from converters import conversion, runtime
 from converters.graph import packing
 from converters.options import ConversionOptions, Target
-from converters.sources.files import find_model
+from converters.sources.finding import find_model
 from predictor import DeviceError
 from predictor.engines.gpu import driver
 from predictor.engines.gpu.conv_search import ShapeWatcher, expected_seconds
