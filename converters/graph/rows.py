@@ -20,9 +20,9 @@ from pathlib import Path
 import onnx
 import onnx_ir as ir
 
-from converters.graph import formulas, graphs, kinds, sizes
+from converters.graph import formulas, graphs, kinds, size_rules, sizes
 from converters.graph.formulas import Size
-from converters.graph.sizes import NotKnown, Operation
+from converters.graph.size_rules import NotKnown, Operation
 
 
 class Kind(enum.Enum):
@@ -209,7 +209,7 @@ def _scaled_axes(node: Operation) -> list[int]:
 
 
 def _reduce(node: Operation, rows: Rows) -> list[int]:
-    reduced = sizes.reduced_axes(node)
+    reduced = size_rules.reduced_axes(node)
     if list(rows) != [0] or rows[0] in reduced:
         return []
     return [rows[0] if node.attrs.get("keepdims", 1) else rows[0] - sum(axis < rows[0] for axis in reduced)]
@@ -264,7 +264,7 @@ _RULES: dict[str, Callable[[Operation, Rows], list[int]]] = {
     **dict.fromkeys((*kinds.REDUCTIONS, *kinds.SEARCHES), _reduce),
     **dict.fromkeys(("Concat", "GatherElements", "GridSample"), _side_by_side),
     **dict.fromkeys(kinds.RECURRENT, _recurrent),
-    "Slice": _apart_from(sizes.sliced_axes),
+    "Slice": _apart_from(size_rules.sliced_axes),
     "Split": _apart_from(lambda node: node.axes(default=0), results=0),
     "TopK": _apart_from(lambda node: node.axes(default=-1), results=2),
     "CumSum": _apart_from(lambda node: node.axes(1)),

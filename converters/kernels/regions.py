@@ -17,7 +17,8 @@ from converters.errors import Decline
 from converters.graph import formulas, graphs, nodes
 from converters.graph.builder import Builder, Var
 from converters.graph.formulas import Size, Symbol
-from converters.graph.sizes import NotKnown, Operation, checked_by
+from converters.graph.size_rules import NotKnown, Operation
+from converters.graph.sizes import checked_by
 from converters.kernels.fusing import fuse
 from converters.kernels.layers.dense import Dense
 from converters.kernels.layers.layer import MAX_WEIGHT_BYTES, Check, Layer, Tensor

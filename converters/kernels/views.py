@@ -16,7 +16,7 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.errors import Decline
-from converters.graph import formulas, sizes
+from converters.graph import formulas, size_rules, sizes
 from converters.graph.formulas import Size
 from converters.kernels.layers.layer import Layer, Read, Slide, Tensor
 from converters.kernels.layers.pixels import Arrange, Transpose
@@ -169,7 +169,7 @@ class Network:
     def _imported(self, value: ir.Value, roles: str, shape: Sequence[Size]) -> View:
         order, node = roles.replace("1", ""), value.producer()
         if not _CHANNELS_LAST.fullmatch(order) and node is not None and node.op_type == "Transpose" and node.inputs[0]:
-            permutation = sizes.Operation(self.analysis, node).permutation()
+            permutation = size_rules.Operation(self.analysis, node).permutation()
             before = "".join(roles[permutation.index(axis)] for axis in range(len(roles)))
             pixels = [axis for axis in permutation if before[axis] == "p"]
             if _CHANNELS_LAST.fullmatch(before.replace("1", "")) and pixels == sorted(pixels):

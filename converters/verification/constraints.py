@@ -15,7 +15,7 @@ import onnx_ir as ir
 
 from converters.graph import formulas, kinds, sizes
 from converters.graph.formulas import Size, Symbol
-from converters.graph.sizes import NotKnown
+from converters.graph.size_rules import NotKnown
 from converters.samples.inputs import Input, Shapes
 
 _LONGEST = 2048  # Of the sizes that are tried in place of a guessed one.

@@ -12,7 +12,7 @@ from converters.errors import Decline
 from converters.graph import formulas, sizes
 from converters.graph.builder import Builder, Var
 from converters.graph.formulas import Size
-from converters.graph.sizes import Operation
+from converters.graph.size_rules import Operation
 from converters.kernels.layers.attention import Heads, Mask
 from converters.kernels.layers.integer_attention import Attention
 from converters.kernels.layers.layer import Read, Tensor

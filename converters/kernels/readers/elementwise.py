@@ -11,7 +11,7 @@ import onnx_ir as ir
 from converters.errors import Decline
 from converters.graph import formulas
 from converters.graph.formulas import Size
-from converters.graph.sizes import Operation
+from converters.graph.size_rules import Operation
 from converters.kernels.epilogue import Term
 from converters.kernels.functions import CHOICES, FUNCTIONS
 from converters.kernels.layers.layer import Read, Tensor

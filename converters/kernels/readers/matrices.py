@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from converters.errors import Decline
 from converters.graph.formulas import Size
-from converters.graph.sizes import Operation
+from converters.graph.size_rules import Operation
 from converters.kernels.layers.layer import MAX_WEIGHT_BYTES, Slide, Tensor
 from converters.kernels.layers.windows import AveragePool, Depthwise, MaxPool
 from converters.kernels.readers.dense import Geometry, convolved, multiplied

@@ -7,8 +7,8 @@ from dataclasses import replace
 import numpy as np
 
 from converters.errors import Decline
-from converters.graph import kinds, sizes
-from converters.graph.sizes import Operation
+from converters.graph import kinds, size_rules, sizes
+from converters.graph.size_rules import Operation
 from converters.kernels.readers.registry import inside, operand, reads
 from converters.kernels.views import Network, View, natural_sides
 
@@ -34,7 +34,7 @@ def _along_channels(view: View, axis: int) -> int:
 @reads("Slice")
 def slice_channels(network: Network, node: Operation) -> View:
     view = inside(network, node)
-    cuts, axes = [slice(None)] * len(view.roles), sizes.sliced_axes(node)
+    cuts, axes = [slice(None)] * len(view.roles), size_rules.sliced_axes(node)
     steps = node.numbers(4) if 4 in node.given else [1] * len(axes)
     for axis, start, stop, step in zip(axes, node.numbers(1), node.numbers(2), steps):
         if step < 0:

@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from converters.errors import Decline
-from converters.graph import sizes
-from converters.graph.sizes import Operation
+from converters.graph import size_rules
+from converters.graph.size_rules import Operation
 from converters.kernels.epilogue import RESULT, Term
 from converters.kernels.layers.layer import Read, Tensor
 from converters.kernels.layers.reductions import BestChannel, ChannelReduction, LayerNorm, PixelReduction, Softmax
@@ -31,7 +31,7 @@ def _covers(view: View, axes: Sequence[int], role: str) -> bool:
 @reads(*_KINDS, "ReduceMax")
 def reduction(network: Network, node: Operation) -> View:
     view, kind = inside(network, node), _KINDS.get(node.op_type, "max")
-    axes = range(2, len(view.roles)) if "Pool" in node.op_type else sizes.reduced_axes(node)
+    axes = range(2, len(view.roles)) if "Pool" in node.op_type else size_rules.reduced_axes(node)
     read, kept = network.read(view), [1 if axis in axes else size for axis, size in enumerate(view.shape)]
     source = read.tensor
     if _covers(view, axes, "c"):

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import onnx_ir as ir
 
 from converters.errors import Decline
-from converters.graph.sizes import Operation
+from converters.graph.size_rules import Operation
 from converters.kernels.views import Network, View
 
 Reader = Callable[[Network, Operation], View | list[View]]

@@ -8,7 +8,7 @@ import onnx_ir as ir
 from converters.errors import Decline
 from converters.graph import formulas, nodes
 from converters.graph.builder import Builder, Var
-from converters.graph.sizes import Operation
+from converters.graph.size_rules import Operation
 from converters.kernels.epilogue import Term
 from converters.kernels.layers.layer import Read, Slide, Tensor
 from converters.kernels.layers.pixels import Blend, Elementwise
