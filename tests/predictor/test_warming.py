@@ -124,9 +124,9 @@ def test_a_model_with_declared_sizes_runs_at_others_too(tmp_path, cache_folder, 
 
 def test_samples_verify_a_model_that_no_generated_input_suits(tmp_path, cache_folder, cli, go_slim):
     def network(x):
-        return (paddle.sin(x) * weight(np.float32([2]))).reshape([0, 7, 11])
+        return (paddle.sin(x) * weight(np.float32([2]))).reshape([0, 47, 59])
 
-    model = export(tmp_path / "picky", network, x := floats(2, 77), dynamic="all")
+    model = export(tmp_path / "picky", network, x := floats(2, 47 * 59), dynamic="all")
     assert "Give real inputs with --samples" in cli("cache", "warm", model, status=1)
     np.save(tmp_path / "x.npy", x)
     for kernels in ("avx2", best := best_instruction_set().name):
@@ -134,7 +134,7 @@ def test_samples_verify_a_model_that_no_generated_input_suits(tmp_path, cache_fo
     go_slim()
     with jobs.reporting_progress(pytest.fail), warnings.catch_warnings(action="error"):
         result = load(model, ("set_cpu_kernels", best)).run([x])[0]
-    np.testing.assert_allclose(result, 2 * np.sin(x).reshape(2, 7, 11), atol=1e-6)
+    np.testing.assert_allclose(result, 2 * np.sin(x).reshape(2, 47, 59), atol=1e-6)
 
 
 def test_an_archive_is_warmed_with_its_files(dense, cache, tmp_path, cli):
