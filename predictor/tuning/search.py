@@ -11,6 +11,8 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
+import numpy as np
+
 from converters import conversion
 from converters.converted import ConvertedModel
 from converters.options import CPU_PRECISIONS, SWITCHABLE, Feeds
@@ -120,7 +122,11 @@ class _Search:
         assert self._settings.source is not None
         provider = "cuda" if self._settings.gpu.enabled else "cpu"
         self.default = Plan(self._settings.source.digest(), provider, "fp32", self._settings.intra_op_threads)
-        self._want = list(map(self.open(self.default).run, self._counted("running sample", samples)))
+        model = self.open(self.default)
+        self._want = list(map(model.run, self._counted("running sample", samples)))
+        loose = [spec for spec in model.inputs if spec.loose_axes]
+        if not all(spec.is_as_declared(np.shape(sample[spec.name])) for spec in loose for sample in samples):
+            self._config.settings.conversion.free_sizes = self._settings.conversion.free_sizes = True
 
     def require_enough_results(self) -> None:
         perfect = self._metric(self._want, self._want)

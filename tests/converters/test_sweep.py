@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+from dataclasses import replace
 
 import numpy as np
 import paddle
@@ -21,7 +22,9 @@ SAMPLE = random.Random(0).sample(sorted(SUBJECTS.keys() - set(FRAGILE)), 20)
 @since(3, 3, "it refuses other inputs")
 @pytest.mark.parametrize("name", FRAGILE + SAMPLE)
 def test_the_sweep_finds_no_fault(name):
-    findings = verdicts.sweep(SUBJECTS[name], most=None if name in FRAGILE else 6)
+    # Sweeping each output alone, to see what another's refusal hides, is too slow for the sample.
+    subject, most = (SUBJECTS[name], None) if name in FRAGILE else (replace(SUBJECTS[name], part=None), 6)
+    findings = verdicts.sweep(subject, most)
     assert not [str(item) for item in findings if item.verdict in verdicts.FAULTS]
     assert name.endswith(".free") or any(item.mutation for item in findings)
 

@@ -98,6 +98,15 @@ def test_only_a_sensitive_layer_stays_wider(tmp_path):
 
 
 @needs_int8
+def test_samples_of_other_sizes_than_the_declared_ones(tmp_path):
+    model = export(tmp_path, lambda x: x @ weight(floats(128, 128) / 8), floats(16, 128), dynamic=())
+    plan = tune(model, [*ROWS, {"x0": floats(40, 128)}], min_agreement=0.95, precisions=["int8"])
+    assert len(plan.int8_layers) == 1
+    tuned = load(model, ("set_tuning_plan", plan)).run([x := floats(7, 128)])[0]
+    assert 1e-3 < np.abs(tuned - x @ floats(128, 128) / 8).max() < 0.1
+
+
+@needs_int8
 def test_an_onnx_model(perceptron, tmp_path):
     (path,) = packing.save_job(
         None, conversion.convert(find_model(perceptron), ConversionOptions()), tmp_path / "m.onnx"
