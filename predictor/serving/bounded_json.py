@@ -23,15 +23,19 @@ _ALL_BUT_MARKS = bytes(set(range(256)) - set(b"[],"))
 _WITHOUT_BRACKETS = bytes.maketrans(b"[]", b"  ")
 
 
-def loads(text: bytes | bytearray) -> Any:
-    containers = text.count(b"[") + text.count(b"{")
-    if containers > MAX_CONTAINERS or text.count(b",") > MAX_VALUES:
-        raise RequestError(
-            f"Apart from tensors' numbers, JSON may have {MAX_VALUES} commas and {MAX_CONTAINERS} opening brackets. "
-            "Send less, or send it as binary tensors.",
-            413,
-        )
-    value = _parsed(text.removeprefix(codecs.BOM_UTF8))
+def loads(*parts: Buffer) -> Any:
+    """Of the parts, end to end. They are counted and joined in pieces, between which other threads can run."""
+    text, containers, commas = bytearray(), 0, 0
+    for piece in (bytes(part[at : at + PIECE_BYTES]) for part in parts for at in range(0, len(part), PIECE_BYTES)):
+        containers, commas = containers + piece.count(b"[") + piece.count(b"{"), commas + piece.count(b",")
+        if containers > MAX_CONTAINERS or commas > MAX_VALUES:
+            raise RequestError(
+                f"Apart from tensors' numbers, JSON may have {MAX_VALUES} commas and {MAX_CONTAINERS} opening "
+                "brackets. Send less, or send it as binary tensors.",
+                413,
+            )
+        text += piece if text else piece.removeprefix(codecs.BOM_UTF8)
+    value = _parsed(text)
     if containers > MAX_DEPTH:
         _check_depth(value)
     return value
@@ -71,7 +75,7 @@ def loads_request(text: bytes | bytearray, end: int) -> tuple[Any, dict[str, Num
             arrays[key := secrets.token_hex(8)] = Numbers(text, start, stop)
             kept += [view[position:start], f'"{key}"'.encode()]
             position = stop
-    return loads(b"".join([*kept, view[position:end]])), arrays
+    return loads(*kept, view[position:end]), arrays
 
 
 def _parsed(text: bytes | bytearray) -> Any:

@@ -31,6 +31,7 @@ else:
     from uvloop import run
 
 _MAX_CONNECTIONS = 1024
+_TURN_SECONDS = 0.001  # Each step of a small request waits this long for every thread that decodes a large one.
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From malloc.h.
 
 
@@ -63,6 +64,7 @@ def serve(service: Service, network: Network) -> None:
     """Until SIGTERM or Ctrl-C, which let accepted requests finish. SIGHUP reloads the models that have changed."""
     logging.basicConfig(level=logging.WARNING, handlers=[JsonHandler()], format="%(message)s", force=True)
     _return_large_buffers()
+    sys.setswitchinterval(_TURN_SECONDS)
     run(_run(service, network))
 
 
