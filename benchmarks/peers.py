@@ -11,14 +11,20 @@ Feeds = dict[str, np.ndarray]
 
 
 class OnnxRuntime:
-    def __init__(self, model: str, threads: int, provider: str = "CPUExecutionProvider") -> None:
+    def __init__(
+        self,
+        model: str,
+        threads: int,
+        provider: str = "CPUExecutionProvider",
+        provider_options: dict[str, Any] | None = None,
+    ) -> None:
         import onnxruntime as ort
 
         options = ort.SessionOptions()
         options.intra_op_num_threads = threads
         if provider != "CPUExecutionProvider":
             ort.preload_dlls()
-        self._session = ort.InferenceSession(model, options, providers=[provider])
+        self._session = ort.InferenceSession(model, options, providers=[(provider, provider_options or {})])
         if provider not in self._session.get_providers():
             raise RuntimeError(f"{provider} is not available")
         self._names = [item.name for item in self._session.get_inputs()]

@@ -135,7 +135,7 @@ def _is_for_specialising(report: ConversionReport, options: ConversionOptions, t
 
 
 def _for_a_lower_instruction_set(entries: Entries, target: Target) -> ConvertedModel | None:
-    lower = usable_instruction_sets(target.instruction_set)[1:] if target.instruction_set else []
+    lower = usable_instruction_sets(target.instruction_set)[1:] if target.device == "cpu" else []
     models = (entries.load(replace(target, instruction_set=item.name)) for item in lower)
     return next((model for model in models if model and model.kernels), None)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import pickle
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -41,6 +41,7 @@ class Kernels:
     instruction_set: str
     library: bytes
     regions: list[list[list[str]]]  # For each layer: the operator that it came from, its kind of kernel, its precision.
+    ptx: list[str] = field(default_factory=list)  # What the library launches on a GPU.
 
     @property
     def layers(self) -> list[list[str]]:

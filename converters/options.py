@@ -39,11 +39,15 @@ class Target:
     """What a portable graph is specialised for."""
 
     device: Device
-    instruction_set: str = ""  # Of a CPU's kernels.
+    instruction_set: str = ""  # Of our kernels, if it has any: a CPU's, or "cuda".
     precisions: Precisions = FLOAT32
     half: bool = False
     half_io: bool = False
     float32_ops: tuple[str, ...] = ()  # Paddle operators that `half` leaves alone.
+
+    @property
+    def has_gpu_kernels(self) -> bool:
+        return self.device == "gpu" and bool(self.instruction_set)
 
     def __str__(self) -> str:
         precision = "float16" if self.half else self.precisions.usual

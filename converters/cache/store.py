@@ -87,7 +87,7 @@ def versions_of(request: str) -> Iterator[dict[str, str]]:
 def store(key: str, model: ConvertedModel, source: str, target: str, versions: dict[str, str]) -> None:
     """Raises OSError, with the cause, if it cannot."""
     header = {"key": key, "source": source, "target": target, "versions": versions, "report": model.report.to_dict()}
-    kernels = model.kernels and {"instruction_set": model.kernels.instruction_set, "regions": model.kernels.regions}
+    kernels = model.kernels and {name: item for name, item in vars(model.kernels).items() if name != "library"}
     sizes = {"weights": len(model.weights), "graph": len(model.graph), "copied": model.copied_bytes}
     line = json.dumps({**header, **sizes, "kernels": kernels}).encode()
     parts = [line + b" " * (-(len(line) + 1) % ALIGNMENT) + b"\n", model.weights, model.graph]

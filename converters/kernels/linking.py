@@ -8,8 +8,9 @@ from __future__ import annotations
 import io
 import os
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import llvmlite.binding as llvm
 from elftools.elf.constants import SH_FLAGS
@@ -33,12 +34,24 @@ _HEADER, _SEGMENT, _SYMBOL = (struct.Struct(layout) for layout in ("<4s3B9xHHIQQ
 def shared_library(module: Module, entry: str, target: InstructionSet, compiled: dict[str, bytes]) -> bytes:
     """`compiled` has the object file of each definition from earlier calls for this target, and gains the new ones."""
     new = sorted(module.definitions.keys() - compiled.keys(), key=lambda name: (len(module.definitions[name]), name))
-    count = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES, len(new))
-    shares = [new[index::count] for index in range(count)]
-    with ThreadPoolExecutor(_MAX_PROCESSES) as pool:  # Each forks, since llvmlite works under one lock.
-        objects = pool.map(lambda names: isolated(_compile, module.text(names), target), shares)
-        compiled |= {name: code for names, code in zip(shares, objects) for name in names}
+    shares = _shares(new)
+    objects = side_by_side(lambda names: _compile(module.text(names), target), shares)
+    compiled |= {name: code for names, code in zip(shares, objects) for name in names}
     return _link(list(dict.fromkeys(compiled.values())), entry)
+
+
+def side_by_side(work: Callable[[Any], Any], items: list[Any]) -> list[Any]:
+    """As `map`, in a few forks, since llvmlite works under one lock."""
+    shares, results = _shares(items), [None] * len(items)
+    with ThreadPoolExecutor(_MAX_PROCESSES) as pool:
+        for index, found in enumerate(pool.map(lambda share: isolated(lambda: list(map(work, share))), shares)):
+            results[index :: len(shares)] = found
+    return results
+
+
+def _shares(items: list[Any]) -> list[list[Any]]:
+    count = min(len(os.sched_getaffinity(0)), _MAX_PROCESSES, len(items))
+    return [items[index::count] for index in range(count)]
 
 
 def _compile(text: str, target: InstructionSet) -> bytes:

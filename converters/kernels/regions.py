@@ -6,7 +6,7 @@ import collections
 import contextlib
 import functools
 import graphlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -44,9 +44,9 @@ class Region:
     checks: list[Check]
 
 
-def find_regions(graph: ir.Graph) -> list[Region]:
+def find_regions(graph: ir.Graph, gpu_layers: Collection[type[Layer]] = ()) -> list[Region]:
     """Their outputs take the place of the values that they stand for, and have no node yet."""
-    network = Network()
+    network = Network(gpu_layers)
     for raw in list(graph):
         _read(network, raw)
     demand = _Demand(network, graph)

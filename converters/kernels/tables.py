@@ -9,12 +9,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from converters.converted import aligned_buffer
 from converters.graph import formulas
 from converters.graph.formulas import Size
+from converters.kernels.constants import Constants
 from converters.kernels.language import (
     FLOAT_BYTES,
-    LINE_BYTES,
     WORD_BYTES,
     Function,
     Int,
@@ -22,7 +21,6 @@ from converters.kernels.language import (
     load_word,
     loop,
     module,
-    round_up,
     stack,
     store,
 )
@@ -77,7 +75,7 @@ class KernelWriter:
         facts = [{"pixel_bytes": tensor.pixel_bytes, "is_outside": tensor.value is not None} for tensor in places]
         forms: list[list[dict[str, int]]] = [[{} for _ in places] for _ in self._forms]
         reads: list[dict[str, int]] = []
-        constants, precisions = _Constants(), []
+        constants, precisions = Constants(), []
         scratch: dict[Tensor, Size] = {}
         for layer in region.layers:
             place = places[layer.output]
@@ -102,7 +100,7 @@ class KernelWriter:
         words = FIRST_LAYER + (self._layers * LAYER_WORDS if forms[1:] else 0)
         return Tables(tables, ReadFacts.table(reads), constants.gathered(), scratch, precisions, words)
 
-    def _write(self, layer: Layer, constants: _Constants, precision: str) -> tuple[dict[str, int], Size, str]:
+    def _write(self, layer: Layer, constants: Constants, precision: str) -> tuple[dict[str, int], Size, str]:
         """Its facts, the scratch that it needs, and the precision that it took."""
         calls = []
 
@@ -114,24 +112,3 @@ class KernelWriter:
         facts = {"kernel": kernel, "cycles": math.ceil(call.cycles), "blocks": call.blocks}
         facts |= {"constant_bytes": call.constant_bytes, "constants": constants.add(call.constants)}
         return facts, call.scratch_bytes, call.precision_used
-
-
-class _Constants:
-    def __init__(self) -> None:
-        self._arrays: list[tuple[int, np.ndarray]] = []
-        self._size = 0
-
-    def add(self, arrays: Sequence[np.ndarray]) -> int:
-        """Where they start."""
-        start = self._size
-        for array in arrays:
-            self._arrays.append((self._size, array))
-            self._size += round_up(array.nbytes, LINE_BYTES)
-        return start
-
-    def gathered(self) -> np.ndarray:
-        whole = np.frombuffer(aligned_buffer(self._size + LINE_BYTES), np.float32)
-        while self._arrays:  # So that the weights are not all held twice.
-            start, array = self._arrays.pop()
-            whole[start // FLOAT_BYTES :][: array.size] = array.ravel()
-        return whole

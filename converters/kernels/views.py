@@ -8,7 +8,7 @@ from __future__ import annotations
 import bisect
 import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -95,7 +95,9 @@ def natural_sides(pixels: Sequence[Size]) -> Sides:
 class Network:
     """The layers found so far, and the views of the values that they make."""
 
-    def __init__(self) -> None:
+    def __init__(self, gpu_layers: Collection[type[Layer]] = ()) -> None:
+        """For a GPU, the kinds of layer that it has kernels for."""
+        self._gpu_layers, self.is_for_gpu = gpu_layers, bool(gpu_layers)
         self.analysis = sizes.Analysis()
         self.views: dict[ir.Value, View] = {}
         self.layers: list[Layer] = []
@@ -111,6 +113,8 @@ class Network:
         return tuple(shape)
 
     def add(self, layer: L) -> L:
+        if self.is_for_gpu and type(layer) not in self._gpu_layers:
+            raise Decline("a GPU has no kernel for it")
         layer.position, layer.label = self.position, self.label
         self.layers.append(layer)
         return layer

@@ -25,19 +25,20 @@ from converters.rewrites.denormals import zero_denormal_weights
 Stage = list[Rule] | Pass
 
 
-def stages(device: Device | None) -> list[Stage]:
+def stages(device: Device | None, has_gpu_kernels: bool = False) -> list[Stage]:
     """With no device, those that suit every runtime. A list of rules runs until none of them applies."""
-    on_cpu, on_gpu = device == "cpu", device == "gpu"
+    on_cpu, on_cuda_libraries = device == "cpu", device == "gpu" and not has_gpu_kernels
+    on_ours = on_cpu or has_gpu_kernels
     return [
         activations.RULES,  # First: folding would take their constants apart.
         one_dimensional.RULES,
         # A scale between two convolutions is free in the first, and not always in the second.
         [*affine.RULES, branches.merge_parallel_convs],
-        [affine.fold_into_next_conv, *([*upsampling.RULES, affine.fold_into_previous_conv] if on_cpu else [])],
-        [cuda.pointwise_conv_as_matmul] if on_gpu else [],
+        [affine.fold_into_next_conv, *([*upsampling.RULES, affine.fold_into_previous_conv] if on_ours else [])],
+        [cuda.pointwise_conv_as_matmul] if on_cuda_libraries else [],
         shapes.RULES,
         [selection.pick_token_early],
-        [attention.fuse_attention, shapes.merge_transposes] if on_gpu else [],
+        [attention.fuse_attention, shapes.merge_transposes] if on_cuda_libraries else [],
         [activations.labels_through_floats] if on_cpu else [],
         [activations.softmax_over_planes, shapes.widen_scalar] if on_cpu else [],  # For what our kernels leave.
         Pass("share_sizes", shapes.share_sizes),
@@ -45,11 +46,11 @@ def stages(device: Device | None) -> list[Stage]:
     ]
 
 
-def rewrite(graph: ir.Graph, device: Device | None = None) -> dict[str, int]:
+def rewrite(graph: ir.Graph, device: Device | None = None, has_gpu_kernels: bool = False) -> dict[str, int]:
     """Returns how often each rewrite applied."""
     counts: collections.Counter[str] = collections.Counter()
     graphs.prune(graph)
-    for stage in stages(device):
+    for stage in stages(device, has_gpu_kernels):
         if isinstance(stage, Pass):
             counts[stage.name] += stage.run(graph)
         else:

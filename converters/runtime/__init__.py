@@ -16,7 +16,7 @@ import onnxruntime as ort
 from converters.converted import ALIGNMENT, WEIGHTS_FILE, Buffer
 from converters.runtime import forks
 
-CPU = "CPUExecutionProvider"
+CPU, CUDA = "CPUExecutionProvider", "CUDAExecutionProvider"
 BFLOAT16_CODE = 16  # In ONNX's TensorProto.
 CHECK_MARK = "check: "  # In the name of a node that fails on purpose, before its reason.
 _UNWANTED_OPTIMIZERS = (

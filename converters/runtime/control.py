@@ -18,6 +18,9 @@ CONTROL_INPUT = "paddle_ort.control"
 # From FIRST_LAYER on, each layer has two words, if IS_PROFILED or if the kernels are switchable.
 CANCELLED, THREADS, SHRINK, IS_PROFILED, FIRST_LAYER = range(5)
 TIMER, FORM, LAYER_WORDS = range(3)  # FORM is a place in CPU_PRECISIONS.
+# On a GPU, THREADS counts its processors. Then come the address of the driver's launch, and each kernel's handle.
+LAUNCHER, FIRST_KERNEL = FIRST_LAYER, FIRST_LAYER + 1
+GPU_ENTRY = "paddle_ort_layer"  # The one kernel in each piece of PTX.
 
 _loads = itertools.count(1)
 

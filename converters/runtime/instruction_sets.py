@@ -49,6 +49,8 @@ INSTRUCTION_SETS = {
     "avx2-vnni": InstructionSet("avx2-vnni", 8, 16, 3, "x86-64-v3", f"{_AVX2} avx_vnni", "+avxvnni"),
     "avx2": InstructionSet("avx2", 8, 16, 3, "x86-64-v3", _AVX2),
 }
+# For the code that launches a GPU's kernels, and that emulates them for their check.
+CUDA_HOST = replace(INSTRUCTION_SETS["avx2"], name="cuda")
 NO_KERNELS = "none"
 
 

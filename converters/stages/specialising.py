@@ -21,7 +21,7 @@ from converters.kernels.compiler import compile_regions
 from converters.options import FLOAT32, SWITCHABLE, ConversionOptions, Precisions, Target
 from converters.precision import half
 from converters.rewrites import rewrite
-from converters.runtime.instruction_sets import INSTRUCTION_SETS, InstructionSet
+from converters.runtime.instruction_sets import CUDA_HOST, INSTRUCTION_SETS, InstructionSet
 from converters.sources.files import OnnxSource
 from converters.verification.against_portable import Edit, PortableCheck, PortableReference
 from converters.verification.ort_runner import OrtRunner
@@ -50,9 +50,10 @@ def specialise(
         if isinstance(portable, OnnxSource):
             portable = onnx_files.read(portable, options.ort_libraries)
         reference = PortableReference(portable, options) if options.verify else None
-        wanted = INSTRUCTION_SETS.get(target.instruction_set)
+        wanted = CUDA_HOST if target.has_gpu_kernels else INSTRUCTION_SETS.get(target.instruction_set)
         # Kernels that this processor cannot run are checked as the same program, in instructions that it has.
-        checked = wanted.emulated() if wanted and not wanted.runs_here else wanted
+        is_foreign = wanted and (target.has_gpu_kernels or not wanted.runs_here)
+        checked = wanted.emulated() if wanted and is_foreign else wanted
         specialisation = _Specialisation(portable, options, target, reference, checked, compiled={})
         model = specialisation.run(progress)
         return model if isinstance(model, str) or checked is wanted else specialisation.rebuilt(model, wanted)
@@ -128,7 +129,9 @@ class _Specialisation:
         if edit:
             edit(graph)
         if self.options.rewrite and not report.rewrite_failure:
-            counts = collections.Counter(report.rewrites) + collections.Counter(rewrite(graph, target.device))
+            counts = collections.Counter(report.rewrites) + collections.Counter(
+                rewrite(graph, target.device, target.has_gpu_kernels)
+            )
             report.rewrites = dict(counts)
         if target.half:
             half.to_half(graph, target.float32_ops, emulate)

@@ -88,6 +88,10 @@ class GpuConfigMethods:
         """Replay a graph for shapes that repeat. While one is captured, other libraries' CUDA calls can fail."""
         self.settings.gpu.graphs = enabled
 
+    def enable_gpu_kernels(self, enabled: bool = True) -> None:
+        """Run float32 layers on our fused kernels, rather than on cuDNN and cuBLAS."""
+        self.settings.gpu.kernels = enabled
+
     def enable_tf32(self, enabled: bool = True) -> None:
         """Faster float32 products with a 10-bit mantissa. Off by default, since it loosens agreement with Paddle."""
         self.settings.gpu.tf32 = enabled

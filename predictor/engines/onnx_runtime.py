@@ -78,7 +78,7 @@ class OrtEngine:
     backend = "onnxruntime"
     device = Device()
     _is_slow = True  # Until a run shows otherwise.
-    fixed_control: np.ndarray | None = None  # Switchable kernels need these words, which choose their forms.
+    fixed_control: np.ndarray | None = None  # For a GPU's kernels, and to choose the forms of switchable ones.
 
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model, self._settings = model, settings
@@ -94,7 +94,7 @@ class OrtEngine:
             self.after_run.append(RangeCollector(Path(settings.tensorrt.ranges_file).absolute()))
         self._kernels = model.kernels if isinstance(model, ConvertedModel) else None
         self._threads, self._layer_times = settings.intra_op_threads, None
-        if self._kernels and settings.profile_prefix is not None:
+        if self._kernels and settings.profile_prefix is not None and self.device.kind == "cpu":
             from predictor.engines.layer_times import LayerTimes
 
             self._layer_times = LayerTimes(self._kernels)

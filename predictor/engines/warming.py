@@ -54,7 +54,7 @@ def _targets(settings: Settings, names: Sequence[str]) -> list[Target]:
     # Whatever this environment's own limit is, the cache is for others.
     if not (target := replace(settings, kernels=next(iter(INSTRUCTION_SETS))).target):
         return []
-    if not target.instruction_set:
+    if target.device == "gpu":
         return [target]
     return [replace(target, instruction_set=name) for name in names or INSTRUCTION_SETS]
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from converters.converted import ConvertedModel
 from converters.options import FLOAT32, INT16, ConversionOptions, Precisions, Target
-from converters.runtime.instruction_sets import best_instruction_set
+from converters.runtime.instruction_sets import CUDA_HOST, best_instruction_set
 from converters.sources.files import Source
 from predictor.enums import PrecisionType
 from predictor.settings.cores import available_cores, default_threads
@@ -34,6 +34,7 @@ class GpuSettings:
     stream: int | None = None
     conv_search: str = "auto"
     graphs: bool = False
+    kernels: bool = False
     tf32: bool = False
     half: bool = False
     half_io: bool = False
@@ -105,12 +106,11 @@ class Settings:
         gpu = self.gpu
         if gpu.enabled and self.tensorrt.enabled:
             return None
-        if gpu.enabled:
-            return (
-                Target("gpu", half=True, half_io=gpu.half_io, float32_ops=tuple(gpu.float32_ops))
-                if gpu.half
-                else Target("gpu")
-            )
+        if gpu.enabled and gpu.half:
+            return Target("gpu", half=True, half_io=gpu.half_io, float32_ops=tuple(gpu.float32_ops))
+        if gpu.enabled:  # Only NVIDIA's libraries use the tensor cores, which TF32 asks for.
+            has_kernels = gpu.kernels and not gpu.tf32 and best_instruction_set(self.kernels)
+            return Target("gpu", CUDA_HOST.name if has_kernels else "")
         if self.optimization_level != "all":
             return None
         instruction_set = best_instruction_set(self.kernels)

@@ -17,6 +17,7 @@ from predictor.tensors.specs import onnx_dtype
 
 DLPACK_CUDA = 2
 _LEGACY_STREAM = 1  # In DLPack's numbering.
+_VECTOR_BYTES = 16  # Kernels load this much at once, and a slice of another library's tensor may start anywhere.
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ def input_places(session: ort.InferenceSession) -> dict[str, Device]:
 
 
 def _placed(feed: Feed, session: ort.InferenceSession, place: Device, stream: int | None) -> ort.OrtValue:
-    if isinstance(feed, DeviceArray) and feed.device == place:
+    if isinstance(feed, DeviceArray) and feed.device == place and feed.value.data_ptr() % _VECTOR_BYTES == 0:
         feed.wait(stream)
         return feed.value
     if place.kind == "cpu":

@@ -6,7 +6,7 @@ import compileall
 import contextlib
 import pickle
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -54,8 +54,12 @@ def race(
     seconds: float,
     workers: Sequence[int] = (),
     progress: Callable[[str], None] = lambda _: None,
+    untimed: Collection[str] = (),
 ) -> list[Result]:
-    """Each engine runs for about `seconds`. For throughput, each of `workers` clones gets one thread."""
+    """Each engine runs for about `seconds`, but the `untimed` only give their answers.
+
+    For throughput, each of `workers` clones gets one thread.
+    """
     # As pip leaves an installed package; a checkout may have no bytecode, which would count against our start-up.
     for package in (converters, predictor):
         compileall.compile_dir(package.__path__[0], quiet=2)
@@ -69,7 +73,8 @@ def race(
                 result.imports_paddle = engine.imports_paddle
             _check_outputs(engines, results, Path(folder))
             progress("timing")
-            for name, turns in _take_turns(engines, results, "latencies", seconds / _TURNS).items():
+            timed = {name: engine for name, engine in engines.items() if name not in untimed}
+            for name, turns in _take_turns(timed, results, "latencies", seconds / _TURNS).items():
                 levels = np.percentile(np.concatenate(turns), [50, 90, 99]) * 1000
                 results[name].latency_ms = dict(zip(("p50", "p90", "p99"), levels.tolist()))
                 results[name].peak_mb = engines[name].peak_bytes() / 2**20

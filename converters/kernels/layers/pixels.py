@@ -197,23 +197,27 @@ class Blend(Layer):
         source, pitch = call[read], read.tensor.pixel_bytes
         call.cycles = 2 * call.cycles + 8
 
-        def neighbours(axis: int, index: Int, size: Int) -> tuple[Int, Int, Value]:
-            position = load(call[positions[axis]].base + index * FLOAT_BYTES, 1)
-            position = choose(position > 0.0, at_most(position, 2.0**40), 0.0)
-            below = on_floats("floor", position)
-            first = clamp(whole_part(below), 0, size - 1)
-            return first, at_most(first + 1, size - 1), shuffle(position - below, None, [0] * call.lanes)
+        def around(axis: int, index: Int, size: Int) -> tuple[Int, Int, Value]:
+            return neighbours(load(call[positions[axis]].base + index * FLOAT_BYTES, 1), size, call.lanes)
 
         for row, image, y in call.each_row():
-            *ys, down = neighbours(0, y, source.height)
+            *ys, down = around(0, y, source.height)
             starts, results = [source.row(image * source.height + k) for k in ys], call.pixel_addresses(row)
             for x in loop(0, call.output.width):
-                *xs, right = neighbours(1, x, source.width)
+                *xs, right = around(1, x, source.width)
                 corners, addresses = [[start + k * pitch for k in xs] for start in starts], call.moved(results, x)
                 for offset in call.each_vector():
-                    sides = [_mixed([load(at + offset, call.lanes) for at in pair], right) for pair in corners]
-                    call.store_result(_mixed(sides, down), addresses, offset)
+                    sides = [mixed([load(at + offset, call.lanes) for at in pair], right) for pair in corners]
+                    call.store_result(mixed(sides, down), addresses, offset)
 
 
-def _mixed(pair: list[Value], share: Value) -> Value:
+def neighbours(position: Value, size: Int, lanes: int) -> tuple[Int, Int, Value]:
+    """The two pixels around a position, and the second one's share."""
+    position = choose(position > 0.0, at_most(position, 2.0**40), 0.0)
+    below = on_floats("floor", position)
+    first = clamp(whole_part(below), 0, size - 1)
+    return first, at_most(first + 1, size - 1), shuffle(position - below, None, [0] * lanes)
+
+
+def mixed(pair: list[Value], share: Value) -> Value:
     return fma(pair[1], share, pair[0] * (1.0 - share))

@@ -21,6 +21,7 @@ from converters.kernels.views import Network, View, natural_sides
 
 _MAX_STEPS = 8
 _MAX_HEAD_SIZE = 1024
+_MAX_HEAD_SIZE_ON_GPU = 128
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,8 @@ def _heads(network: Network, given: ir.Value | View, heads: int) -> Heads:
     size, roles = shape[-1], "ncpc" if len(shape) == 4 else "npc"
     if not isinstance(size, int) or not 0 < size <= _MAX_HEAD_SIZE or (len(shape) == 4 and shape[1] != heads):
         raise Decline("its heads are not known, or are shared")
+    if network.is_for_gpu and size > _MAX_HEAD_SIZE_ON_GPU:
+        raise Decline("its heads do not fit a block's shared memory")
     view = given if isinstance(given, View) else network.views.get(given)
     if view is not None and view.fits(roles):
         return Heads(network.read(view, None), size)

@@ -40,7 +40,7 @@ def convolved(
     """`kernel` is [height, width, inputs, outputs]."""
     sources, kernel = _sources(network, network.with_sides(view, geometry.sides), kernel, geometry.rows)
     output = Tensor(sources[0].tensor.batch, *geometry.result_sides, len(bias))
-    if not grid and _suits_winograd(geometry, kernel, output):
+    if not grid and not network.is_for_gpu and _suits_winograd(geometry, kernel, output):
         return network.add(Winograd(output, sources, kernel, bias, geometry.columns.before)).output
     return network.add(Dense(output, sources, kernel, bias, geometry.columns, grid)).output
 

@@ -78,7 +78,7 @@ def convolution(network: Network, node: Operation) -> View:
     kernel, groups, shape = _constant(node, 1), node.attrs.get("group", 1), network.shape(node.raw.outputs[0])
     bias = _constant(node, 2) if 2 in node.given else np.zeros(len(kernel), np.float32)
     geometry, roles = _geometry(network, node, kernel.shape[2:]), "ncpp"[: kernel.ndim]
-    if len(kernel) < _MIN_CHANNELS:
+    if len(kernel) < _MIN_CHANNELS and not network.is_for_gpu:
         inside(network, node)
     view = network.entered(operand(node), roles)
     if view.channels.size != groups * kernel.shape[1]:
@@ -124,6 +124,8 @@ def linear(network: Network, node: Operation) -> View:
     matrix = matrix.T if node.attrs.get("transB") else matrix
     bias = _constant(node, 2) if 2 in node.given else np.zeros(1, np.float32)
     if matrix.shape[1] < _MIN_CHANNELS:
+        inside(network, node)
+    if network.is_for_gpu and len(shape) == 2:  # cuBLAS needs no plan, and such models have little to fuse.
         inside(network, node)
     view = network.views.get(operand(node))
     if view is None or "c" in view.roles[:-1] or view.roles[-1] not in "c1":

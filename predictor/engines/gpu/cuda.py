@@ -12,10 +12,11 @@ from typing import Any
 
 import onnxruntime as ort
 
-from converters.converted import is_marked_rows_apart
+from converters.converted import ConvertedModel, is_marked_rows_apart
 from predictor.cancellation import Cancellation, raise_if_cancelled
 from predictor.engines.gpu import driver, tensorrt
 from predictor.engines.gpu.conv_search import ShapeWatcher, expected_seconds
+from predictor.engines.gpu.kernels import LoadedKernels
 from predictor.engines.gpu.replay import Replayer
 from predictor.engines.gpu.sessions import open_on_gpu, users_stream
 from predictor.engines.memory import release_arena
@@ -54,6 +55,9 @@ class GpuEngine(OrtEngine):
         may_open_more = not gpu.memory_limit and not self._tensorrt
         self._conv_search = "heuristic" if gpu.conv_search == "auto" else gpu.conv_search
         self._watcher = ShapeWatcher() if gpu.conv_search == "auto" and may_open_more else None
+        if isinstance(model, ConvertedModel) and model.kernels:
+            self._loaded = LoadedKernels(model.kernels.ptx, gpu.device_id)
+            self.fixed_control = self._loaded.words
         super().__init__(model, settings)
         dtypes = [spec.dtype for spec in self.inputs + self.outputs]
         self._is_bindable = all(dtype is not None and dtype.kind not in "Oc" for dtype in dtypes)

@@ -9,13 +9,14 @@ import io
 
 import onnxruntime as ort
 
+from converters.runtime import CUDA
 from predictor.errors import DeviceError
 from predictor.tensors.cuda_calls import cuda_major, driver, load_library, runtime
 
-CUDA = "CUDAExecutionProvider"
 TENSORRT = "TensorrtExecutionProvider"
 _NO_DEVICE = 100  # CUDA_ERROR_NO_DEVICE
 _CAPABILITY_ATTRIBUTES = (75, 76)  # cudaDevAttrComputeCapabilityMajor and Minor
+_PROCESSORS_ATTRIBUTE = 16  # cudaDevAttrMultiProcessorCount
 _OLDEST_FOR_CUDA_13 = (7, 5)
 _USE_CUDA_12 = "use CUDA 12: pip install 'onnxruntime-gpu[cuda,cudnn]==1.26.0' 'nvidia-cudnn-cu12<9.11'"
 
@@ -75,10 +76,17 @@ def load_libraries() -> None:
 
 
 def compute_capability(device_id: int) -> tuple[int, int]:
-    major, minor = ctypes.c_int(), ctypes.c_int()
-    for number, attribute in zip((major, minor), _CAPABILITY_ATTRIBUTES):
-        runtime().cudaDeviceGetAttribute(ctypes.byref(number), attribute, device_id)
-    return major.value, minor.value
+    major, minor = (_attribute(device_id, number) for number in _CAPABILITY_ATTRIBUTES)
+    return major, minor
+
+
+def processor_count(device_id: int) -> int:
+    return _attribute(device_id, _PROCESSORS_ATTRIBUTE)
+
+
+def _attribute(device_id: int, number: int) -> int:
+    runtime().cudaDeviceGetAttribute(ctypes.byref(found := ctypes.c_int()), number, device_id)
+    return found.value
 
 
 def require_kernels(device_id: int) -> None:

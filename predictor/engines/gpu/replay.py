@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 import onnxruntime as ort
 
+from converters.runtime.control import CONTROL_INPUT
 from converters.runtime.tolerance import compare
 from predictor.cancellation import raise_if_cancelled
 from predictor.tensors import cuda_calls
@@ -31,7 +32,11 @@ class _Graph:
         self, session: ort.InferenceSession, feeds: dict[str, Feed], like: dict[str, DeviceArray], device: Device
     ) -> None:
         self._session, self._binding = session, session.io_binding()
-        self._inputs = {name: DeviceArray.copy_of(feed, session, device) for name, feed in feeds.items()}
+        self._inputs = {
+            name: DeviceArray.copy_of(feeds[name], session, device) for name in feeds.keys() - {CONTROL_INPUT}
+        }
+        if CONTROL_INPUT in feeds:  # Only the capture reads it, on the host.
+            self._binding.bind_cpu_input(CONTROL_INPUT, feeds[CONTROL_INPUT])
         self._outputs = [DeviceArray.copy_of(result, session, device) for result in like.values()]
         for name, array in self._inputs.items():
             self._binding.bind_ortvalue_input(name, array.value)
@@ -40,8 +45,8 @@ class _Graph:
 
     def run(self, feeds: dict[str, Any]) -> list[DeviceArray]:
         """The first call captures. The next call writes over the results."""
-        for name, feed in feeds.items():
-            self._inputs[name].value.update_inplace(finished_value(feed))
+        for name, array in self._inputs.items():
+            array.value.update_inplace(finished_value(feeds[name]))
         self._session.run_with_iobinding(self._binding)
         return self._outputs
 

@@ -7,7 +7,9 @@ from typing import Any
 import onnxruntime as ort
 
 from converters import runtime
-from predictor.engines.gpu.driver import CUDA, TENSORRT
+from converters.errors import KernelsRefusedError
+from converters.runtime import CUDA
+from predictor.engines.gpu.driver import TENSORRT
 from predictor.engines.onnx_runtime import Model, open_model
 from predictor.errors import DeviceError
 from predictor.settings import Settings
@@ -38,6 +40,8 @@ def open_on_gpu(
     wanted.append((CUDA, shared | cuda))
     try:
         session = open_model(model, settings, wanted)
+    except KernelsRefusedError:
+        raise
     except Exception as error:
         raise DeviceError(f"CUDA cannot load the model: {runtime.summary(error)}") from error
     if missing := [name for name, _ in wanted if name not in session.get_providers()]:  # ONNX Runtime only warns.

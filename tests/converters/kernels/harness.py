@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import mmap
+from dataclasses import replace
 from unittest import mock
 
 import numpy as np
@@ -13,14 +14,19 @@ from converters import runtime
 from converters.graph import graphs, nodes
 from converters.graph.builder import Builder, Var
 from converters.graph.packing import pack
-from converters.kernels import language, library
+from converters.kernels import interface, language
 from converters.kernels.compiler import compile_regions
 from converters.kernels.layers import dense, product
 from converters.options import FLOAT32
 from converters.report import ConversionReport
 from converters.runtime import control
-from converters.runtime.instruction_sets import INSTRUCTION_SETS, best_instruction_set
+from converters.runtime.instruction_sets import CUDA_HOST, INSTRUCTION_SETS, best_instruction_set
 from converters.worker.isolation import isolated
+from predictor import Cancellation
+from predictor.engines.gpu.cuda import GpuEngine, require_gpu
+from predictor.engines.gpu.driver import usable_devices
+from predictor.settings import Settings
+from predictor.tensors.binding import on_host
 from tests.oracle import assert_same, session_for
 
 ALL_TARGETS = [
@@ -30,6 +36,15 @@ ALL_TARGETS = [
     for name, target in INSTRUCTION_SETS.items()
 ]
 TARGETS = [item for item in ALL_TARGETS if "vnni" not in item.id]  # In float32, those write the same code.
+EMULATED_GPU = CUDA_HOST.emulated()
+GPU_TARGETS = [
+    pytest.param(
+        EMULATED_GPU, id="emulated-gpu", marks=pytest.mark.skipif(not CUDA_HOST.runs_here, reason="needs avx2")
+    ),
+    pytest.param(
+        CUDA_HOST, id="gpu", marks=[pytest.mark.gpu, pytest.mark.skipif(not usable_devices(), reason="needs a GPU")]
+    ),
+]
 PAGE = mmap.PAGESIZE
 
 
@@ -59,14 +74,14 @@ def _allocate(_, size, result):
 
 @contextlib.contextmanager
 def _with_fenced_scratch():
-    real = library._Api.call
+    real = interface.Api.call
 
     def call(api, name, *arguments):
         if name == "AllocatorAlloc":
             return language.call_address(ctypes.cast(_allocate, ctypes.c_void_p).value, *arguments)
         return None if name == "AllocatorFree" else real(api, name, *arguments)
 
-    with mock.patch.object(library._Api, "call", call):
+    with mock.patch.object(interface.Api, "call", call):
         yield
 
 
@@ -93,6 +108,7 @@ def graph_of(network, *shapes):
 
 class Fused:
     SHRINK = 0
+    _engine = None
 
     def __init__(self, graph, target, is_fenced=True, precisions=FLOAT32):
         with _with_fenced_scratch() if is_fenced else contextlib.nullcontext():
@@ -109,12 +125,26 @@ class Fused:
         return runtime.open_session(self._model.graph, weights.data, options)
 
     def feeds(self, arrays, threads):
-        words = {control.CONTROL_INPUT: control.control_words(threads, self.SHRINK)} if self.compiled else {}
+        is_for_gpu = self.compiled and self.compiled.instruction_set == CUDA_HOST.name
+        shrink = {1: 0, 2: 4}.get(threads, 7) if is_for_gpu else self.SHRINK
+        words = {control.CONTROL_INPUT: control.control_words(threads, shrink)} if self.compiled else {}
         return {f"x{index}": array for index, array in enumerate(arrays)} | words
 
     def run(self, arrays, threads=1, like=None):
         """In a fork, so that a fault is an exception. With `like`, the results' buffers are fenced too."""
+        if self.compiled and self.compiled.ptx:
+            return self._run_on_the_gpu(arrays, threads)
         return isolated(self._run, arrays, threads, like, seconds=120)
+
+    def _run_on_the_gpu(self, arrays, threads):
+        """With more threads it seems to have fewer processors, so that small tensors go the way of large ones."""
+        if not self._engine:
+            (settings := Settings()).gpu.enabled = True
+            require_gpu(settings)
+            self._engine = GpuEngine(replace(self._model, kernels=self.compiled), settings)
+        self._engine.fixed_control[control.THREADS] = 128 // threads**4
+        feeds = {f"x{index}": array for index, array in enumerate(arrays)}
+        return list(map(on_host, self._engine.run(feeds, None, Cancellation())))
 
     def _run(self, arrays, threads, like):
         session, at_end = self.open(threads), threads % 2 == 1

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from converters.kernels.functions import FUNCTIONS
-from tests.converters.kernels.harness import TARGETS, Fused, graph_of
+from tests.converters.kernels.harness import GPU_TARGETS, TARGETS, Fused, graph_of
 
 erf = np.vectorize(math.erf)
 sizes = np.concatenate([np.geomspace(1e-30, 1e30, 3000), np.linspace(0, 110, 22000)])
@@ -41,7 +41,7 @@ def test_every_function_has_a_row():
     assert {*EXACT, *CANCELLING} == set(OPERATORS)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", TARGETS + GPU_TARGETS)
 def test_digits_and_special_values(target):
     def network(g, x, y):
         inside = g.Conv(x, np.ones((16, 1, 1, 1), "f"), group=16)

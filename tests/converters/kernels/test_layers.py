@@ -7,7 +7,7 @@ from converters import runtime
 from converters.kernels import regions
 from converters.kernels.readers import matrices
 from tests.converters.kernels import random_networks as parts
-from tests.converters.kernels.harness import TARGETS, Fused, compared, graph_of, tiny_caches
+from tests.converters.kernels.harness import GPU_TARGETS, TARGETS, Fused, compared, graph_of, tiny_caches
 from tests.converters.kernels.random_networks import attention, conv, linear, noise, normed, shuffle, up
 from tests.oracle import floats
 
@@ -78,14 +78,14 @@ def test_it_is_left_to_onnx_runtime(name, target):
     assert name in fused(*LEFT[name], target).left
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", TARGETS + GPU_TARGETS)
 @pytest.mark.parametrize("seed", range(4))
 def test_attention(seed, target):
     found = fused(TOKENS, lambda g, x, rng: attention(g, x, np.random.default_rng(seed)), target)
     assert not {"MatMul", "Softmax"} & set(found.left)
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", TARGETS + GPU_TARGETS)
 def test_one_token_against_a_cache(target):
     def step(g, x, keys, values, mask):
         rng = np.random.default_rng(0)
@@ -102,7 +102,7 @@ def test_one_token_against_a_cache(target):
     assert "Softmax" not in compared(lambda: graph_of(step, TOKENS, cache, cache, list("abcd")), target, inputs).left
 
 
-@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("target", TARGETS + GPU_TARGETS)
 def test_windows_of_attention_share_their_masks(target):
     def network(g, x):
         rng = np.random.default_rng(0)
@@ -122,7 +122,7 @@ def two_maps(g, x, y):
     return conv(g, x, rng, 24, [3, 3], pads=[0] * 4) + conv(g, y, rng, 24, [1, 1])
 
 
-@pytest.mark.parametrize("target", TARGETS[:1])
+@pytest.mark.parametrize("target", TARGETS[:1] + GPU_TARGETS)
 def test_sizes_broadcast_at_run_time_or_are_refused_with_a_cause(target):
     sizes = [((2, 5, 6), (2, 3, 4)), ((2, 3, 6), (1, 4, 1)), ((1, 5, 3), (3, 1, 9))]
     inputs = [[floats(n, 24, *sides) for n, *sides in pair] for pair in sizes]
@@ -152,7 +152,7 @@ def test_an_outlier_spoils_only_what_its_windows_reach(value, target):
     np.testing.assert_array_equal(found.run([x])[0][far], clean[far])
 
 
-@pytest.mark.parametrize("target", TARGETS[:1])
+@pytest.mark.parametrize("target", TARGETS[:1] + GPU_TARGETS)
 @pytest.mark.parametrize("height", [1, 2])
 def test_windows_that_are_taller_than_the_map(height, target):
     def network(g, x):
@@ -194,7 +194,7 @@ def test_branches_that_meet_late_are_one_region(target):
     assert found.left == ["Region"]
 
 
-@pytest.mark.parametrize("target", TARGETS[:1])
+@pytest.mark.parametrize("target", TARGETS[:1] + GPU_TARGETS)
 def test_layers_in_loops_and_branches(target):
     def network(g, x):
         rng = np.random.default_rng(0)

@@ -20,10 +20,12 @@ def tensorrt():
     return ["enable_tensorrt_engine"]
 
 
+@pytest.mark.parametrize("kernels", [False, True])
 @pytest.mark.parametrize("graphs", [False, True])
 @pytest.mark.parametrize("name", ["det", "rec"])
-def test_changing_and_repeating_shapes_give_paddles_answer(name, graphs):
-    model = load(trained(name), GPU, ("enable_cuda_graphs", graphs))
+def test_changing_and_repeating_shapes_give_paddles_answer(name, graphs, kernels):
+    model = load(trained(name), GPU, ("enable_cuda_graphs", graphs), ("enable_gpu_kernels", kernels))
+    assert bool(model.engine._kernels) == kernels
     for seed, width in enumerate((96, 320, 160, 224, *[128, 96] * 6)):
         image = floats(1, 3, 48 if name == "rec" else 64, width, seed=seed)
         np.testing.assert_allclose(model.run([image])[0], paddle_outputs(trained(name), {"x": image})[0], atol=1e-4)

@@ -19,7 +19,7 @@
 
 namespace {
 
-constexpr int kDevices = 2, kNone = -1;
+constexpr int kDevices = 2, kNone = -1, kPageable = -2;
 constexpr size_t kMemory = 16ul << 30, kAlignment = 512;
 enum Status { kSuccess = 0, kNotWhileCapturing = 900 };
 enum Direction { kHostToDevice = 1, kDeviceToHost = 2 };
@@ -88,11 +88,13 @@ bool disturbs_capture() {
   return disturbs;
 }
 
-bool is_pinned(const void* address) {
+int device_of(const void* address) {
   auto block = blocks.upper_bound((const char*)address);
-  if (block-- == blocks.begin()) return false;
-  return block->second.device == kNone && address < block->first + block->second.bytes;
+  if (block-- == blocks.begin() || address >= block->first + block->second.bytes) return kPageable;
+  return block->second.device;
 }
+
+bool is_pinned(const void* address) { return device_of(address) == kNone; }
 
 int allocate(void** address, size_t bytes, bool on_device) {
   LOCKED;
@@ -179,6 +181,32 @@ int cuCtxGetCurrent(long* handle) {
   return kSuccess;
 }
 int cuCtxSetCurrent(long handle) { return written(&context, handle - 1); }
+int cuModuleLoadData(long* module, const char* ptx) {
+  LOCKED;
+  if (int status = strstr(ptx, ".entry") ? setting("compiler status", kSuccess) : 1) return status;
+  number("modules on", *module = current_device())++;
+  ++*module;
+  return kSuccess;
+}
+int cuModuleGetFunction(long* kernel, long module, const char*) {
+  *kernel = module;
+  return kSuccess;
+}
+int cuModuleUnload(long module) {
+  LOCKED;
+  number("modules on", module - 1)--;
+  return kSuccess;
+}
+// Ours take the address of their weights first, and that of their output third.
+int cuLaunchKernel(long kernel, int, int, int, int, int, int, int, Stream* stream, char*** arguments, void*) {
+  LOCKED;
+  int device = current_device();
+  bool is_placed = device_of(*arguments[0]) == device && device_of(*arguments[2]) == device;
+  if (kernel - 1 != device || !is_placed || !streams.count(stream) || stream->device != device) return 1;
+  numbers["launches"]++;
+  numbers["last stream"] = long(stream);
+  return setting("launch status", kSuccess);
+}
 
 // Devices
 
@@ -356,7 +384,7 @@ int cublasSgemm_v2(Handle* handle, int a_is_transposed, int b_is_transposed, int
   });
 }
 
-// cuDNN, which the provider loads by name: enough for pooling
+// cuDNN, which the provider loads by name: enough for pooling, and to open a convolution
 
 long cudnnGetVersion() { return 91200; }
 const char* cudnnGetErrorString(int status) { return cudaGetErrorString(status); }
@@ -370,6 +398,10 @@ int cudnnDestroy() { return kSuccess; }
 int cudnnCreateTensorDescriptor() { return kSuccess; }
 int cudnnSetTensorNdDescriptor() { return kSuccess; }
 int cudnnDestroyTensorDescriptor() { return kSuccess; }
+int cudnnCreateFilterDescriptor() { return kSuccess; }
+int cudnnDestroyFilterDescriptor() { return kSuccess; }
+int cudnnCreateConvolutionDescriptor() { return kSuccess; }
+int cudnnDestroyConvolutionDescriptor() { return kSuccess; }
 int cudnnCreatePoolingDescriptor() { return kSuccess; }
 int cudnnSetPoolingNdDescriptor() { return kSuccess; }
 int cudnnDestroyPoolingDescriptor() { return kSuccess; }
