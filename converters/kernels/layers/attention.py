@@ -97,8 +97,8 @@ class AttentionWriter:
         """`spare_floats` is more scratch, for each key."""
         self._layer, self._call, self._lanes = layer, call, call.target.lanes
         vectors = call.target.widest_tile - 1 if likely(layer.k.tokens) > 48 else 2
-        self._key_panels = Panels.for_columns(vectors * self._lanes, call.target)
-        self._value_panels = Panels.for_columns(layer.v.size, call.target)
+        self._key_panels = Panels.for_columns(vectors * self._lanes, call.tile_target)
+        self._value_panels = Panels.for_columns(layer.v.size, call.tile_target)
         self._keys = layer.k.count(call)
         self._padded = round_up(self._keys, self._key_panels.width)
         self._pitch = self._padded * FLOAT_BYTES + LINE_BYTES  # Of the scores.

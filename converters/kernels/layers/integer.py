@@ -36,8 +36,10 @@ def integer_product(call: Call, rounding: Rounding, bias: np.ndarray) -> Product
     words = np.pad(words, [(0, -len(words) % passes), (0, 0), (0, 0)])  # What lies after a row's words meets zeros.
     if rounding.is_paired:
         return _PairedProduct(call, rounding, words, bias, passes)
-    doubled = DoubledPanels.if_better(len(bias), [len(words)], call.target) if passes == 1 else None
-    return _IntegerProduct(call, rounding, words, bias, doubled or Panels.for_columns(len(bias), call.target), passes)
+    doubled = DoubledPanels.if_better(len(bias), [len(words)], call.tile_target) if passes == 1 else None
+    return _IntegerProduct(
+        call, rounding, words, bias, doubled or Panels.for_columns(len(bias), call.tile_target), passes
+    )
 
 
 class _IntegerProduct(Product):

@@ -54,6 +54,7 @@ class _IntegerWriter(AttentionWriter):
     """Short sequences take the plain way."""
 
     def __init__(self, layer: FloatAttention, call: Call) -> None:
+        self._arithmetic, call.precision_used = Integers(call.target, 2), "int16"
         self._words = layer.q.size // 2
         self._queries = call.scratch(QUERIES * (self._words + 1) * FLOAT_BYTES)  # Each one's words, and its scale.
         super().__init__(layer, call, spare_floats=2 + layer.v.size)
@@ -61,7 +62,6 @@ class _IntegerWriter(AttentionWriter):
             self._spare + n * self._padded * FLOAT_BYTES for n in range(3)
         )
         self._is_long = (layer.q.count(call) >= _FEW_TOKENS) & (self._keys >= _FEW_TOKENS) & (self._keys <= _MAX_KEYS)
-        self._arithmetic, call.precision_used = Integers(call.target, 2), "int16"
 
     def _pack(self, keys: Int, values: Int) -> None:
         for is_long in either(self._is_long):

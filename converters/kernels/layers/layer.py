@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 import numpy as np
@@ -187,6 +187,13 @@ class Call:
 
     def __getitem__(self, read: Read) -> Rows:
         return self._rows[read]
+
+    @property
+    def tile_target(self) -> InstructionSet:
+        """For choosing a tile, once the precision is settled. Without VNNI, an integer product needs a register."""
+        if self.precision_used == "fp32" or self.target.has_vnni:
+            return self.target
+        return replace(self.target, registers=self.target.registers - 1)
 
     @property
     def constant_bytes(self) -> int:

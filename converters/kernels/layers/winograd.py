@@ -79,8 +79,8 @@ class _Writer:
         if self._rounding:
             matrices = self._rounding.weights().view(np.float32)[..., 0]
         self._words = matrices.shape[1]
-        doubled = DoubledPanels.if_better(len(layer.bias), [self._words], call.target)
-        self._panels = panels = doubled or Panels.for_columns(len(layer.bias), call.target)
+        doubled = DoubledPanels.if_better(len(layer.bias), [self._words], call.tile_target)
+        self._panels = panels = doubled or Panels.for_columns(len(layer.bias), call.tile_target)
         self._bias, self._weights = call.constant(layer.bias), call.constant(panels.pack(matrices))
         self._zeros = call.constant(np.zeros(self._depth))
         self._has_few_weights = matrices.nbytes <= _FEW_WEIGHTS_BYTES
