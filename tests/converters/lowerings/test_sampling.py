@@ -53,7 +53,8 @@ VOLUME, GRID_3D = floats(2, 2, 3, 4, 5), floats(2, 4, 5, 6, 3)
 OTHERS = [(X, np.round(GRID * 4) / 4), (floats(2, 3, 1, 1), GRID)]
 OTHERS_3D = [(VOLUME, np.round(GRID_3D * 4) / 4), (floats(2, 2, 1, 1, 2), GRID_3D)]
 MAPS, VOLUMES = [(0, 2, 3), (0, 1, 2)], [(0, 2, 3, 4), (0,)]
-SLIGHT_TURN = np.float32([[[0.9, 0.1, 0.02], [-0.1, 0.95, 0.03]]])
+# Its products are exact. Paddle's BLAS fuses them with their sum on Intel's processors but not on AMD's.
+SLIGHT_TURN = np.float32([[[1, 0.125, 0.02], [-0.125, 1, 0.03]]])
 NEAREST_REFUSAL = "use Paddle 3.2" if paddle_before(3, 2) else ""
 
 CASES = [

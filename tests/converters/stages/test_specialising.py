@@ -99,7 +99,7 @@ def outcome(model, monkeypatch, replace, target=Target("cpu")):  # noqa: B008
     def once(g, node):
         return None if "planted" in node.raw.name else setattr(g, "label", "planted") or replace(g, node[0])
 
-    monkeypatch.setattr("converters.rewrites.stages", lambda device: [[Rule("planted", ("Sin",), once)]])
+    monkeypatch.setattr("converters.rewrites.stages", lambda *_: [[Rule("planted", ("Sin",), once)]])
     result = specialise(OnnxSource(model.SerializeToString()), ConversionOptions(), target)
     return result if isinstance(result, str) else ""
 

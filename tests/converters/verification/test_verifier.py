@@ -155,7 +155,7 @@ def test_a_fault_that_needs_a_batch_above_one(tmp_path):
 
 def test_a_wrong_rewrite_costs_only_the_rewrites(convnet, monkeypatch):
     wrong = matching.Rule("wrong", ("Relu",), lambda g, node: g.Abs(node[0]))
-    monkeypatch.setattr("converters.rewrites.stages", lambda target: [[wrong]])
+    monkeypatch.setattr("converters.rewrites.stages", lambda *_: [[wrong]])
     report = report_of(convnet)
     assert (report.verification.status, report.rewrites) == ("verified", {})
 
@@ -269,7 +269,7 @@ def in_process(monkeypatch):
 
     def plant(replace):
         once = lambda g, node: None if "Min" in str(node[0].value.producer()) else replace(g, node)  # noqa: E731
-        monkeypatch.setattr("converters.rewrites.stages", lambda target: [[matching.Rule("wrong", ("Sin",), once)]])
+        monkeypatch.setattr("converters.rewrites.stages", lambda *_: [[matching.Rule("wrong", ("Sin",), once)]])
 
     return plant
 
