@@ -115,9 +115,9 @@ def test_record_tune_and_run_on_paddleocr(arguments, tmp_path):
 
 @pytest.mark.hub
 def test_a_model_from_the_hub(monkeypatch):
-    hub = pytest.importorskip("huggingface_hub")
+    constants = pytest.importorskip("huggingface_hub.constants")
     # An environment may ask for years, which overflows when its HTTP client opens a connection.
-    monkeypatch.setattr(hub.constants, "HF_HUB_ETAG_TIMEOUT", min(hub.constants.HF_HUB_ETAG_TIMEOUT, 300))
+    monkeypatch.setattr(constants, "HF_HUB_ETAG_TIMEOUT", min(constants.HF_HUB_ETAG_TIMEOUT, 300))
     model = load("hf://Xenova/all-MiniLM-L6-v2")
     ids = np.array([[101, 7592, 102]])
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
