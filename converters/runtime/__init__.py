@@ -39,6 +39,7 @@ def open_session(
     graph: Buffer | Path, weights: Buffer, options: ort.SessionOptions, providers: Sequence[Any] | None = (CPU,)
 ) -> ort.InferenceSession:
     options.add_session_config_entry("optimization.disable_specified_optimizers", ";".join(_UNWANTED_OPTIMIZERS))
+    options.add_session_config_entry("session.x64quantprecision", "1")  # Without VNNI, int8 sums would saturate.
     if is_read_in_place(weights):
         options.add_session_config_entry("session.use_external_initializer_file_buffers_directly", "1")
     if weights:
