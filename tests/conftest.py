@@ -1,9 +1,19 @@
+import gc
 import os
 
 import pytest
 
 import predictor  # noqa: F401  (before Paddle and ONNX Runtime, as it turns the telemetry off)
+from converters.runtime import trim_heap
 from tests import models
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _cheap_forks():
+    """Tests fork thousands of times. Each fork copies the heap's page tables, and a collection in it the heap."""
+    gc.collect()
+    gc.freeze()
+    trim_heap()
 
 
 @pytest.fixture(scope="session", autouse=True)

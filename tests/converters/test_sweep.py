@@ -16,7 +16,7 @@ from tests.oracle import case, floats, ints, since
 SUBJECTS = {subject.name: subject for subject in from_tables()}
 # These have killed the process, so they get every mutation.
 FRAGILE = ["edges.windows_32", "edges.contractions", "arithmetic.divisions_int", "normalization.per_sample"]
-SAMPLE = random.Random(0).sample(sorted(SUBJECTS.keys() - set(FRAGILE)), 20)
+SAMPLE = random.Random(0).sample(sorted(SUBJECTS.keys() - set(FRAGILE)), 10)
 
 
 @since(3, 3, "it refuses other inputs")

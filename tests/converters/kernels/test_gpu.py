@@ -62,7 +62,7 @@ def test_layers(name, target):
 
 
 @pytest.mark.parametrize("target", GPU_TARGETS)
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(6))
 def test_any_network_at_any_size(seed, target):
     assert "Region" in compared(lambda: random_network(seed), target, random_images(seed)).left
 

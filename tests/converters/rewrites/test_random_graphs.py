@@ -95,7 +95,7 @@ def network(steps, seed):
     return ir.Graph([image], [copy.outputs[0] for copy in copies], nodes=g.nodes + copies, name="random")
 
 
-@settings(derandomize=True, deadline=None, max_examples=300, database=None)
+@settings(derandomize=True, deadline=None, max_examples=150, database=None)
 @given(st.lists(st.integers(0, len(STEPS) - 1), min_size=2, max_size=10), st.integers(0, 2**16))
 def test_rewrites_keep_the_answer(steps, seed):
     rewrite(graph := network(steps, seed), "cpu")

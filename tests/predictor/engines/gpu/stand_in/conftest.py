@@ -1,12 +1,6 @@
-import gc
-
 import pytest
 
 from tests.predictor.engines.gpu.stand_in import machine
-
-
-def pytest_collection_finish():
-    gc.freeze()  # Each test collects garbage, and need not walk Paddle's modules.
 
 
 @pytest.fixture(autouse=True)
