@@ -38,17 +38,14 @@ CASES = [
     models.Case("ResNet-50", "resnet50", ((32, 3, 224, 224),)),
     models.Case("Encoder 6x384", "encoder", ((32, 128),)),
     models.UNSEEN[0],
-    models.UNSEEN[5],
 ]
-COLUMNS = ["Model and input", "Our kernels", "With CUDA graphs", "No kernels", "Stock", "Stock in TF32"]
-COLUMNS += ["vs stock", "vs TF32"]
+COLUMNS = ["Model and input", "paddle-ort", "Stock", "Stock in TF32", "vs stock", "vs TF32"]
 
 
-def on_gpu(folder: Path, kernels: bool, graphs: bool = False) -> AnalysisConfig:
+def on_gpu(folder: Path, kernels: bool = True) -> AnalysisConfig:
     config = AnalysisConfig(folder)
     config.enable_use_gpu(0)
     config.enable_gpu_kernels(kernels)
-    config.enable_cuda_graphs(graphs)
     return config
 
 
@@ -84,9 +81,7 @@ def speed(case: models.Case, seconds: float, scratch: Path) -> list[str]:
     source = find_model(folder := models.folder_of(case.model))
     assert isinstance(source, PaddleSource)
     plain = str(plain_onnx(source, scratch / "plain.onnx"))
-    field = [
-        process.ours(on_gpu(folder, *flags), str(flags)) for flags in ((True, False), (True, True), (False, False))
-    ]
+    field = [process.ours(on_gpu(folder))]
     for tf32 in (0, 1):
         options = {"provider": CUDA, "provider_options": {"use_tf32": tf32}}
         field.append(process.Contender(f"tf32={tf32}", "OnnxRuntime", plain, options, PEERS))
@@ -95,7 +90,7 @@ def speed(case: models.Case, seconds: float, scratch: Path) -> list[str]:
     if failures := [item.failure for item in results if item.failure]:
         return [case.label, failures[0], *[""] * (len(COLUMNS) - 2)]
     times = [f"{item.median_ms:.3g}" + "*" * bool(item.difference) for item in results]
-    return [case.label, *times, *(f"{item.median_ms / results[0].median_ms:.2f}x" for item in results[3:])]
+    return [case.label, *times, *(f"{item.median_ms / results[0].median_ms:.2f}x" for item in results[1:])]
 
 
 def main() -> int:

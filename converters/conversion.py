@@ -131,7 +131,11 @@ def _is_for_specialising(report: ConversionReport, options: ConversionOptions, t
         return False
     if target.half:  # It changes the answer and the inputs' types, so it is not ours to leave out.
         return True
-    return options.rewrite and not report.rewrite_failure and report.verification.status != "unverified"
+    if report.verification.status == "unverified":
+        return False
+    if target.device == "gpu":  # It needs its repairs, with or without the rewrites.
+        return True
+    return options.rewrite and not report.rewrite_failure
 
 
 def _for_a_lower_instruction_set(entries: Entries, target: Target) -> ConvertedModel | None:

@@ -9,7 +9,6 @@ import io
 import os
 import struct
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import llvmlite.binding as llvm
@@ -19,7 +18,7 @@ from elftools.elf.enums import ENUM_D_TAG, ENUM_P_TYPE_BASE, ENUM_RELOC_TYPE_x64
 
 from converters.kernels.language import Module
 from converters.runtime.instruction_sets import InstructionSet
-from converters.worker.isolation import isolated
+from converters.worker.isolation import Child, unwrap
 
 _ENTRY = "RegisterCustomOps"
 _MAX_PROCESSES = 4
@@ -43,9 +42,9 @@ def shared_library(module: Module, entry: str, target: InstructionSet, compiled:
 def side_by_side(work: Callable[[Any], Any], items: list[Any]) -> list[Any]:
     """As `map`, in a few forks, since llvmlite works under one lock."""
     shares, results = _shares(items), [None] * len(items)
-    with ThreadPoolExecutor(_MAX_PROCESSES) as pool:
-        for index, found in enumerate(pool.map(lambda share: isolated(lambda: list(map(work, share))), shares)):
-            results[index :: len(shares)] = found
+    children = [Child(lambda share: list(map(work, share)), (share,)) for share in shares]
+    for index, outcome in enumerate([child.wait() for child in children]):
+        results[index :: len(shares)] = unwrap(outcome)
     return results
 
 

@@ -21,6 +21,7 @@ from converters.kernels.compiler import compile_regions
 from converters.options import FLOAT32, SWITCHABLE, ConversionOptions, Precisions, Target
 from converters.precision import half
 from converters.rewrites import rewrite
+from converters.rewrites.cuda_repairs import repair_for_cuda
 from converters.runtime.instruction_sets import CUDA_HOST, INSTRUCTION_SETS, InstructionSet
 from converters.sources.files import OnnxSource
 from converters.verification.against_portable import Edit, PortableCheck, PortableReference
@@ -128,7 +129,7 @@ class _Specialisation:
         graph = model.graph
         if edit:
             edit(graph)
-        if self.options.rewrite and not report.rewrite_failure:
+        if may_rewrite := self.options.rewrite and not report.rewrite_failure:
             counts = collections.Counter(report.rewrites) + collections.Counter(
                 rewrite(graph, target.device, target.has_gpu_kernels)
             )
@@ -139,9 +140,11 @@ class _Specialisation:
             half.with_half_edges(graph)
         kernels = (
             compile_regions(graph, self.instruction_set, target.precisions, self.compiled)
-            if self.instruction_set
+            if self.instruction_set and may_rewrite
             else None
         )
+        if target.device == "gpu":
+            repair_for_cuda(graph)
         graphs.finish(graph)
         return replace(pack(model, report), kernels=kernels)
 

@@ -89,7 +89,7 @@ class GpuConfigMethods:
         self.settings.gpu.graphs = enabled
 
     def enable_gpu_kernels(self, enabled: bool = True) -> None:
-        """Run float32 layers on our fused kernels, rather than on cuDNN and cuBLAS."""
+        """Run float32 layers on our fused kernels, rather than on cuDNN and cuBLAS. On by default."""
         self.settings.gpu.kernels = enabled
 
     def enable_tf32(self, enabled: bool = True) -> None:

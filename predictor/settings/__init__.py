@@ -34,7 +34,7 @@ class GpuSettings:
     stream: int | None = None
     conv_search: str = "auto"
     graphs: bool = False
-    kernels: bool = False
+    kernels: bool = True
     tf32: bool = False
     half: bool = False
     half_io: bool = False

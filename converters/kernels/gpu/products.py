@@ -141,8 +141,8 @@ class DirectProduct(_Product):
     """For few pixels. Threads read straight from the cache, and share out the depth until the GPU is full."""
 
     IN_FLIGHT = 2  # Steps whose loads go out together.
-    FULL = 1.5  # Blocks for each processor.
-    DEEP = 1024
+    FULL = 4  # Blocks for each processor, as measured on an H100. Fewer leave it waiting for memory.
+    DEEP = 1024  # From this depth on, a narrower tile leaves more threads to share it.
 
     def __init__(self, layer: Dense) -> None:
         super().__init__(layer)
@@ -222,7 +222,7 @@ class StagedProduct(_Product):
     """For many pixels. A slice of the depth goes through shared memory, while the next is on its way."""
 
     THREADS = 128
-    FULL = 1.5
+    FULL = 0.55  # Blocks for each processor, from which on it beats the direct way.
     across = 8
     _DOWN, _PIXELS, _TILE_PIXELS = 16, 8, 128  # Threads along the pixels, each one's pixels, and all of those.
 

@@ -12,6 +12,10 @@ from tests.oracle import assert_same, export, floats, paddle_outputs, weight
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not driver.usable_devices(), reason="needs an NVIDIA GPU")]
 GPU = ("enable_use_gpu", 100, 0)
+CUDA_TRAPS = {
+    "batches of as many matrices": (paddle.matmul, floats(3, 1, 2, 4), floats(3, 4, 7)),
+    "ties in a long sort": (lambda x: paddle.argsort(x, stable=True), floats(2, 3000).round()),
+}
 
 
 def tensorrt():
@@ -41,6 +45,13 @@ def test_an_id_outside_the_table_is_refused(tmp_path, provider, bad):
     with pytest.raises(RunError, match="in embedding"):
         model.run([np.array([[1, bad]])])
     np.testing.assert_array_equal(model.run([np.array([[1, 4]])])[0][0], table[[1, 4]])
+
+
+@pytest.mark.parametrize("name", CUDA_TRAPS)
+def test_what_cudas_own_kernels_get_wrong(tmp_path, name):
+    function, *inputs = CUDA_TRAPS[name]
+    export(tmp_path, function, *inputs, dynamic="all")
+    assert_same(load(tmp_path, GPU).run(inputs), paddle_outputs(tmp_path, {f"x{k}": x for k, x in enumerate(inputs)}))
 
 
 @pytest.mark.parametrize("own_stream", [False, True])

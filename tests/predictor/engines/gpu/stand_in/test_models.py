@@ -117,3 +117,16 @@ def test_nodes_that_stay_on_the_cpu_are_listed(tmp_path):
         [("Det", 4)],
         [("MemcpyToHost", 16), ("MemcpyFromHost", 4)],
     ]
+
+
+def test_sorting_stays_on_the_cpu_where_it_is_stable(tmp_path):
+    export(tmp_path, lambda x: paddle.argsort(x @ weight(floats(4, 300)), stable=True), x := floats(2, 4))
+    events = traced(load(tmp_path, GPU, ("enable_profile", tmp_path / "trace")), [x])
+    providers = {event["args"]["op_name"]: event["args"]["provider"] for event in events}
+    assert (providers["TopK"], providers["MatMul"]) == (runtime.CPU, driver.CUDA)
+
+
+@pytest.mark.parametrize("calls", [[], ["disable_rewrites"]])
+def test_an_empty_axis_is_summed(tmp_path, calls):
+    export(tmp_path, lambda x: x.sum(1), floats(2, 4), dynamic=(1,))
+    np.testing.assert_array_equal(load(tmp_path, GPU, *calls).run([floats(2, 0)])[0], [0, 0])
