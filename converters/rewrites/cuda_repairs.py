@@ -20,7 +20,7 @@ def _broadcast_batches(g: Builder, node: Node) -> Var | None:
     if min(left.rank, right.rank) < 3 or max(left.rank, right.rank) < 4:
         return None
     rank = max(left.rank, right.rank)
-    sizes = [[1] * (rank - x.rank) + [size_of(x, axis) for axis in range(x.rank - 2)] for x in (left, right)]
+    sizes = [[size_of(x, axis) if -axis <= x.rank else 1 for axis in range(-rank, -2)] for x in (left, right)]
     differing = [pair for pair in zip(*sizes) if pair[0] != pair[1]]
     if len(differing) < 2:
         return None
