@@ -17,12 +17,12 @@ def repair_for_cuda(graph: ir.Graph) -> None:
 def _broadcast_batches(g: Builder, node: Node) -> Var | None:
     """CUDA takes any two batches of as many matrices, such as [3, 1] and [3], to be alike."""
     left, right = node[0], node[1]
-    if min(left.rank, right.rank) < 3 or max(left.rank, right.rank) < 4:
+    if min(left.rank, right.rank) < 3:
         return None
     rank = max(left.rank, right.rank)
     sizes = [[size_of(x, axis) if -axis <= x.rank else 1 for axis in range(-rank, -2)] for x in (left, right)]
     differing = [pair for pair in zip(*sizes) if pair[0] != pair[1]]
-    if len(differing) < 2:
+    if len(differing) < 2:  # Then the counts of matrices differ too.
         return None
     if any(all(size == 1 for size in side) for side in zip(*differing)):  # Only that side grows.
         return None

@@ -14,7 +14,7 @@ IMAGE = floats(2, 3, 9, 11)
 
 
 def on_device(convnet, *calls):
-    return load(convnet, ("enable_use_gpu", 100, 1), "enable_gpu_kernels", *calls)
+    return load(convnet, ("enable_use_gpu", 100, 1), *calls)
 
 
 def test_they_stay_on_their_device_until_the_predictor_closes(convnet):
