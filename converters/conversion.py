@@ -13,7 +13,7 @@ from converters.cache.keys import pickled_lowerings
 from converters.cache_folders import cache_root
 from converters.converted import ConvertedModel
 from converters.errors import ChildDiedError
-from converters.options import FLOAT32, INT16, ConversionOptions, Feeds, Target
+from converters.options import FLOAT32, INT16, REPAIRED_FOR_CUDA, ConversionOptions, Feeds, Target
 from converters.report import ConversionReport
 from converters.runtime.instruction_sets import usable_instruction_sets
 from converters.sources.files import OnnxSource, PaddleSource, Source
@@ -38,10 +38,15 @@ def convert(source: PaddleSource, options: ConversionOptions, target: Target | N
     if not target or not _is_for_specialising(portable.report, options, target):
         return portable
     if portable.report.verification.status == "unverified":  # Its first run replaces it.
+        target = target if target.half else REPAIRED_FOR_CUDA
         return replace(_specialise(portable, replace(options, verify=False), target), source_digest=entries.digest)
     if not target.half and (lacking := installed.lacking_to_specialise(options, target)):
         if lower := _for_a_lower_instruction_set(entries, target):
             return lower
+        if target.device == "gpu":
+            return _failed(
+                f"the cache has no entry for {target}, and making one needs {lacking}. {_cure(source, target)}"
+            )
         entries.warn(
             f"{source.name} runs on its portable graph, which is slower: the cache has no entry for {target}, "
             f"and making one needs {lacking}. {_cure(source, target)}"
@@ -52,8 +57,9 @@ def convert(source: PaddleSource, options: ConversionOptions, target: Target | N
 
 def specialise_onnx(source: OnnxSource, options: ConversionOptions, target: Target) -> ConvertedModel:
     """If the model must run as it is, the graph is empty, and the report's `rewrite_failure` may say why."""
-    if not options.rewrite:
+    if not options.rewrite and target.device == "cpu":
         return ConvertedModel(ConversionReport())
+    target = target if options.rewrite else REPAIRED_FOR_CUDA
     entries = Entries(source, options, is_cached=False if installed.lacking_to_cache() else None)
     if specialised := entries.load(target):
         return specialised
@@ -70,7 +76,9 @@ def fill_cache(
     entries = Entries(source, options)
     portable: ConvertedModel | OnnxSource
     if isinstance(source, OnnxSource):
-        portable, targets = source, targets if options.rewrite else []
+        portable = source
+        if not options.rewrite:
+            targets = [REPAIRED_FOR_CUDA for target in targets if target.device == "gpu"]
     else:
         portable = entries.build(None, lambda: _convert(source, options))
         if samples and portable.report and (revised := _revised_by(samples, portable.report, source, options)):
@@ -131,10 +139,10 @@ def _is_for_specialising(report: ConversionReport, options: ConversionOptions, t
         return False
     if target.half:  # It changes the answer and the inputs' types, so it is not ours to leave out.
         return True
-    if report.verification.status == "unverified":
-        return False
     if target.device == "gpu":  # It needs its repairs, with or without the rewrites.
         return True
+    if report.verification.status == "unverified":
+        return False
     return options.rewrite and not report.rewrite_failure
 
 
@@ -183,6 +191,11 @@ def _specialise(portable: ConvertedModel | OnnxSource, options: ConversionOption
         result, is_repeatable = str(error), False
     if isinstance(result, ConvertedModel):
         return result
+    if target.only_repairs and isinstance(portable, ConvertedModel):
+        return _failed(f"its graph could not be made safe for CUDA: {result}")
+    if target.device == "gpu" and not target.half and not target.only_repairs:
+        plain = _specialise(portable, options, REPAIRED_FOR_CUDA)
+        is_repeatable = is_repeatable and plain.is_repeatable
     report = ConversionReport.from_dict(plain.report.to_dict())
     if target.half:
         report.verification.status, report.verification.detail = "mismatch", f"in half precision, {result}"

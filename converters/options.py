@@ -44,14 +44,20 @@ class Target:
     half: bool = False
     half_io: bool = False
     float32_ops: tuple[str, ...] = ()  # Paddle operators that `half` leaves alone.
+    only_repairs: bool = False  # Of what CUDA's kernels get wrong. The graph is otherwise left as it is.
 
     @property
     def has_gpu_kernels(self) -> bool:
         return self.device == "gpu" and bool(self.instruction_set)
 
     def __str__(self) -> str:
+        if self.only_repairs:
+            return f"{self.device}, no rewrites"
         precision = "float16" if self.half else self.precisions.usual
         return (self.instruction_set or self.device) + ("" if precision == "fp32" else f", {precision}")
+
+
+REPAIRED_FOR_CUDA = Target("gpu", only_repairs=True)
 
 
 @dataclass(frozen=True)

@@ -58,7 +58,7 @@ def prune(graph: ir.Graph, keeping: Iterable[ir.Value] = ()) -> None:
         graph.remove(node)
 
 
-def finish(graph: ir.Graph) -> None:
+def finish(graph: ir.Graph, opset: int = OPSET) -> None:
     """Makes the constants in use the graph's initializers, one copy of each, and names every value and node anew."""
     prune(graph)
     graph.initializers.clear()
@@ -73,9 +73,9 @@ def finish(graph: ir.Graph) -> None:
         node.name = f"{(node.name or node.op_type).partition('~')[0]}~{index}"
         for operand in node.inputs:
             if operand is not None and operand.const_value is not None and not operand.is_initializer():
-                operand.name = next(names)
+                operand.name = operand.name if operand in public else next(names)
                 graph.register_initializer(operand)
-    graph.opset_imports.update({node.domain: 1 for node in graph.all_nodes()} | graph.opset_imports | {"": OPSET})
+    graph.opset_imports.update({node.domain: 1 for node in graph.all_nodes()} | graph.opset_imports | {"": opset})
     _merge_equal_constants(graph)
 
 

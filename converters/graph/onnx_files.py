@@ -20,22 +20,24 @@ from converters.samples.inputs import recorded_probes
 from converters.sources.files import OnnxSource
 
 
-def read(source: OnnxSource, libraries: Sequence[Path] = ()) -> ConvertedModel:
+def read(source: OnnxSource, libraries: Sequence[Path] = (), for_rewrites: bool = True) -> ConvertedModel:
     """The same graph, with its weights gathered beside it. Raises Decline for one that is better left alone."""
     # First, since ONNX Runtime refuses weights that lie outside the model's folder.
     session = runtime.open_session(source.model, b"", runtime.quiet_options(libraries))
-    if session.get_overridable_initializers():
+    has_defaults = bool(session.get_overridable_initializers())
+    if has_defaults and for_rewrites:
         raise Decline("its weights are inputs too, so they may change")
     reported = {output.name: output.shape for output in session.get_outputs()}
     del session
     path = source.model
     model = ir.load(path, "protobuf") if isinstance(path, Path) else ir.from_proto(onnx.load_from_string(path))
-    if any(node.op_type in kinds.QUANTIZED for node in model.graph.all_nodes()):
+    if for_rewrites and any(node.op_type in kinds.QUANTIZED for node in model.graph.all_nodes()):
         raise Decline("it is quantised, and ONNX Runtime looks for such layers as they are")
     passes.InlinePass()(model)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
-    passes.RemoveInitializersFromInputsPass()(model)
+    if not has_defaults:
+        passes.RemoveInitializersFromInputsPass()(model)
     model.ir_version = max(model.ir_version, nodes.IR_VERSION)
     for value in model.graph.initializers.values():
         if isinstance(tensor := value.const_value, ir.ExternalTensor):
@@ -47,14 +49,15 @@ def read(source: OnnxSource, libraries: Sequence[Path] = ()) -> ConvertedModel:
     return pack(model, ConversionReport())
 
 
-def editable(portable: ConvertedModel) -> ir.Model:
+def editable(portable: ConvertedModel, keeps_opset: bool = False) -> ir.Model:
     """At our opset, with each value's type and shape, and with each output a copy. Values keep their names."""
     proto = onnx.load_from_string(bytes(portable.graph))
     if _is_as_converted(proto):
         return with_weights(proto, portable.weights)
     declared = [ir.serde.deserialize_type_proto_for_shape(output.type) for output in proto.graph.output]
     _forget_shapes(proto.graph)
-    model = with_weights(onnx.shape_inference.infer_shapes(_at_our_opset(proto), data_prop=True), portable.weights)
+    proto = proto if keeps_opset else _at_our_opset(proto)
+    model = with_weights(onnx.shape_inference.infer_shapes(proto, data_prop=True), portable.weights)
     passes.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     passes.LiftSubgraphInitializersToMainGraphPass()(model)
     passes.IdentityEliminationPass()(model)

@@ -2,33 +2,54 @@
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from converters.graph.builder import Builder, Var
-from converters.graph.matching import Node, size_of, try_rule
+from converters.graph.matching import Node, Replace, size_of, try_rule
+from converters.graph.nodes import OPSET
+
+_FIRST_OPSET_TO_SLICE_BY_INPUTS = 10
 
 
-def repair_for_cuda(graph: ir.Graph) -> None:
-    for raw in list(graph.all_nodes()):
-        if not raw.domain and (repair := _REPAIRS.get(raw.op_type)):
-            try_rule(repair, raw)
+def repair_for_cuda(graph: ir.Graph, opset: int = OPSET) -> int:
+    """Returns how many nodes it replaced."""
+    repairs: dict[str, Replace] = {}
+    if opset >= _FIRST_OPSET_TO_SLICE_BY_INPUTS:
+        repairs["MatMul"] = _broadcast_batches
+    if opset >= OPSET:
+        repairs |= dict.fromkeys(("ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin"), _keep_reduced_axes)
+    suspects = [raw for raw in graph.all_nodes() if not raw.domain and raw.op_type in repairs]
+    return sum(try_rule(repairs[raw.op_type], raw) for raw in suspects)
 
 
 def _broadcast_batches(g: Builder, node: Node) -> Var | None:
     """CUDA takes any two batches of as many matrices, such as [3, 1] and [3], to be alike."""
     left, right = node[0], node[1]
-    if min(left.rank, right.rank) < 3:
+    if not _may_be_mistaken(left, right):
         return None
-    rank = max(left.rank, right.rank)
-    sizes = [[size_of(x, axis) if -axis <= x.rank else 1 for axis in range(-rank, -2)] for x in (left, right)]
+    return node.on(_with_batch_of(g, left, right), _with_batch_of(g, right, left))
+
+
+def _may_be_mistaken(left: Var, right: Var) -> bool:
+    ranks = [x.rank for x in (left, right) if x.value.shape is not None]
+    if min(ranks, default=3) < 3:
+        return False
+    if len(ranks) < 2:
+        return True
+    sizes = [[size_of(x, axis) if -axis <= x.rank else 1 for axis in range(-max(ranks), -2)] for x in (left, right)]
     differing = [pair for pair in zip(*sizes) if pair[0] != pair[1]]
     if len(differing) < 2:  # Then the counts of matrices differ too.
-        return None
-    if any(all(size == 1 for size in side) for side in zip(*differing)):  # Only that side grows.
-        return None
-    return node.on(
-        *(g.Expand(x, g.ints(other.sizes(0, other.rank - 2), 1, 1)) for x, other in ((left, right), (right, left)))
-    )
+        return False
+    return not any(all(size == 1 for size in side) for side in zip(*differing))  # Or only that side grows.
+
+
+def _with_batch_of(g: Builder, x: Var, other: Var) -> Var:
+    """For any ranks, in operators that old opsets have too. A vector stays as it is."""
+    own = g.Shape(x)
+    batch_end = g.Where(g.Shape(own) > 1, np.int64([-2]), np.int64([0]))
+    batch, matrix = g.Slice(g.Shape(other), [0], batch_end), g.Slice(own, [-2], [np.iinfo(np.int64).max])
+    return g.Expand(x, g.Concat(batch, matrix, axis=0))
 
 
 def _keep_reduced_axes(g: Builder, node: Node) -> Var | None:
@@ -42,9 +63,3 @@ def _keep_reduced_axes(g: Builder, node: Node) -> Var | None:
         return None
     kept = node.on(*node.inputs, keepdims=1)
     return kept.squeeze(*(range(x.rank) if axes is None or axes.const is None else axes.const.tolist()))
-
-
-_REPAIRS = {
-    "MatMul": _broadcast_batches,
-    **dict.fromkeys(("ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin"), _keep_reduced_axes),
-}

@@ -15,7 +15,7 @@ from converters import runtime
 from converters.converted import ConvertedModel
 from converters.graph import graphs, onnx_files
 from converters.graph.builder import Builder
-from converters.graph.nodes import placeholder
+from converters.graph.nodes import OPSET, placeholder
 from converters.graph.packing import pack
 from converters.kernels.compiler import compile_regions
 from converters.options import FLOAT32, SWITCHABLE, ConversionOptions, Precisions, Target
@@ -48,6 +48,8 @@ def specialise(
     """The specialised model, or why there is none."""
     progress(f"specialising for {target}")
     try:
+        if target.only_repairs:
+            return _repaired(portable, options)
         if isinstance(portable, OnnxSource):
             portable = onnx_files.read(portable, options.ort_libraries)
         reference = PortableReference(portable, options) if options.verify else None
@@ -61,6 +63,18 @@ def specialise(
     except Exception as error:  # A fault of ours must not keep the portable graph from running.
         traceback.print_exc()
         return runtime.summary(error) or type(error).__name__
+
+
+def _repaired(source: ConvertedModel | OnnxSource, options: ConversionOptions) -> ConvertedModel:
+    """At the graph's own opset, so that nothing else changes. An ONNX model that needs no repair gives no graph."""
+    is_onnx = isinstance(source, OnnxSource)
+    portable = onnx_files.read(source, options.ort_libraries, False) if isinstance(source, OnnxSource) else source
+    model = onnx_files.editable(portable, keeps_opset=True)
+    opset = model.opset_imports.get("", OPSET)
+    if not repair_for_cuda(model.graph, opset) and is_onnx:
+        return ConvertedModel(portable.report)
+    graphs.finish(model.graph, opset)
+    return pack(model, portable.report)
 
 
 @dataclass(frozen=True)

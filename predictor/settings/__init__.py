@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, is_dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from converters.converted import ConvertedModel
-from converters.options import FLOAT32, INT16, ConversionOptions, Precisions, Target
+from converters.options import FLOAT32, INT16, REPAIRED_FOR_CUDA, ConversionOptions, Precisions, Target
 from converters.runtime.instruction_sets import CUDA_HOST, best_instruction_set
 from converters.sources.files import Source
 from predictor.enums import PrecisionType
@@ -102,10 +102,10 @@ class Settings:
 
     @property
     def target(self) -> Target | None:
-        """None for a provider, processor or setting that wants the portable graph."""
+        """None for a processor or setting that wants the portable graph."""
         gpu = self.gpu
-        if gpu.enabled and self.tensorrt.enabled:
-            return None
+        if gpu.enabled and self.tensorrt.enabled:  # What TensorRT leaves runs on CUDA.
+            return REPAIRED_FOR_CUDA
         if gpu.enabled and gpu.half:
             return Target("gpu", half=True, half_io=gpu.half_io, float32_ops=tuple(gpu.float32_ops))
         if gpu.enabled:  # Only NVIDIA's libraries use the tensor cores, which TF32 asks for.

@@ -1,9 +1,15 @@
 import numpy as np
+import onnx
+import paddle
 import pytest
 
+from converters import conversion, installed, runtime
+from converters.options import ConversionOptions, Target
 from converters.rewrites.cuda_repairs import repair_for_cuda
+from converters.sources.files import OnnxSource
+from converters.sources.finding import find_model
 from tests.converters.kernels.harness import graph_of
-from tests.oracle import assert_same, floats, session_for
+from tests.oracle import assert_same, export, floats, session_for
 
 
 @pytest.mark.parametrize(
@@ -32,3 +38,60 @@ def test_a_reduction_that_may_be_empty_keeps_its_axes(axes):
     assert [node.attributes["keepdims"].value for node in graph if node.op_type == "ReduceSum"] == [1]
     for x in (floats(2, 0), floats(2, 5)):
         assert_same(session_for(graph).run(None, {"x0": x}), [np.asarray(x.sum(axes and tuple(axes)))])
+
+
+def operators(model):
+    return [node.op_type for node in onnx.load_from_string(bytes(model.graph)).graph.node]
+
+
+def answer(model, feeds):
+    return runtime.open_session(model.graph, model.weights, runtime.quiet_options()).run(None, feeds)
+
+
+def onnx_source(opset, text):
+    model = onnx.parser.parse_model(f'<ir_version: 7, opset_import: ["" : {opset}]> graph {text}')
+    return OnnxSource(model.SerializeToString())
+
+
+@pytest.mark.parametrize("opset", [11, 17])
+@pytest.mark.parametrize("rewrite", [False, True])
+def test_an_onnx_model_that_takes_no_rewrites_is_repaired_for_any_rank(opset, rewrite):
+    source = onnx_source(
+        opset,
+        """(float[] x, float[] y, float[1] bias) => (float[] z) <float[1] bias = {2}> {
+            product = MatMul(x, y)
+            z = Add(product, bias)
+        }""",
+    )
+    model = conversion.specialise_onnx(source, ConversionOptions(rewrite=rewrite), Target("gpu"))
+    assert operators(model).count("Expand") == 2
+    for left, right in [((3, 1, 2, 4), (3, 4, 7)), ((4,), (3, 4, 7)), ((3, 2, 4), (4,)), ((2, 4), (4, 7))]:
+        feeds = {"x": (x := floats(*left)), "y": (y := floats(*right))}
+        assert_same(answer(model, feeds), [x @ y + 2])
+        assert_same(answer(model, feeds | {"bias": np.float32([5])}), [x @ y + 5])
+
+
+def test_an_onnx_model_that_needs_no_repair_is_left_as_it_is():
+    source = onnx_source(17, "(float[a, 2, 4] x, float[a, 4, 7] y) => (float[a, 2, 7] z) { z = MatMul(x, y) }")
+    assert not conversion.specialise_onnx(source, ConversionOptions(rewrite=False), Target("gpu")).graph
+
+
+def test_a_paddle_model_never_reaches_cuda_unrepaired(tmp_path, monkeypatch):
+    export(tmp_path, paddle.matmul, x := floats(3, 1, 2, 4), y := floats(3, 4, 7), dynamic=())
+    source, options, run_job = find_model(tmp_path), ConversionOptions(), conversion.run_job
+    assert "Expand" not in operators(conversion.convert(source, options))
+
+    def failing(job, *args):
+        if not args[-1].only_repairs:
+            raise RuntimeError("it crashed")
+        return run_job(job, *args)
+
+    monkeypatch.setattr(conversion, "run_job", failing)
+    model = conversion.convert(source, options, Target("gpu"))
+    assert "Expand" in operators(model) and model.report.rewrite_failure == "it crashed"
+    assert_same(answer(model, {"x0": x, "x1": y}), [x @ y])
+
+    monkeypatch.setattr(conversion, "run_job", lambda *_: "it crashed again")
+    assert "safe for CUDA" in conversion.convert(source, ConversionOptions(), Target("gpu", "cuda")).report.failure
+    monkeypatch.setattr(installed, "lacking_to_specialise", lambda *_: "onnx")
+    assert "--device gpu" in conversion.convert(source, options, Target("gpu")).report.failure
