@@ -19,6 +19,7 @@ from predictor.sharing import open_variants
 from predictor.tensors import specs, values
 from predictor.tensors.binding import DeviceArray, on_host
 from predictor.tensors.handles import InputTensor, OutputTensor, Tensor, joined_with_lod
+from predictor.tensors.pinned import PinnedCopies
 from predictor.tensors.specs import ModelMetadata, TensorSpec
 from predictor.tensors.state import Run, State
 
@@ -43,6 +44,7 @@ class ONNXRuntimePredictor:
         self._spare: list[Cancellation] = []  # Making one takes longer than a tiny model's run.
         self._handles: dict[tuple[str, str], Tensor] = {}
         self._is_on_device = engine.device.kind != "cpu"
+        self._pinned = {spec.name: PinnedCopies(engine.device.index) for spec in engine.inputs if self._is_on_device}
         self.backend = engine.backend
         self.inputs: Sequence[TensorSpec] = tuple(engine.inputs)
         self.outputs: Sequence[TensorSpec] = tuple(engine.outputs)
@@ -86,7 +88,9 @@ class ONNXRuntimePredictor:
 
     def get_input_handle(self, name: str) -> Tensor:
         if ("input", name) not in self._handles:
-            self._handles["input", name] = InputTensor(self.inputs[specs.find(self.inputs, name, "input")], self._state)
+            spec = self.inputs[specs.find(self.inputs, name, "input")]
+            copy = self._pinned[spec.name].copy if self._is_on_device else np.ndarray.copy
+            self._handles["input", name] = InputTensor(spec, self._state, copy)
         return self._handles["input", name]
 
     def get_output_handle(self, name: str) -> Tensor:
@@ -176,6 +180,8 @@ class ONNXRuntimePredictor:
 
     def try_shrink_memory(self, budget_mb: float | None = None) -> int:
         """Returns working memory to the operating system if there is more than the budget; says how many bytes."""
+        for copies in self._pinned.values():
+            copies.release()
         return self.engine.shrink(None if budget_mb is None else int(budget_mb * 2**20), self._state.evacuate)
 
     def clear_intermediate_tensor(self) -> None:
@@ -194,6 +200,8 @@ class ONNXRuntimePredictor:
         """Drops the tensors, and the session with its last clone. Arrays already handed out stay valid."""
         self._state.close()
         self._variants = None
+        for copies in self._pinned.values():
+            copies.release()
 
     def __enter__(self) -> Self:
         return self

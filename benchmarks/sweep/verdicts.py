@@ -19,7 +19,7 @@ from benchmarks.sweep.subjects import Subject
 from benchmarks.sweep.undefined import why_undefined
 from converters import runtime
 from converters.lowerings.registry import LOWERINGS
-from converters.options import ConversionOptions
+from converters.options import ConversionOptions, Feeds
 from converters.paddle_model import native
 from converters.paddle_model.opening import PaddleModel, open_model
 from converters.paddle_model.program import parse_program
@@ -96,30 +96,34 @@ def _sweep_whole(subject: Subject, choose: Choice) -> tuple[list[Finding], int]:
             return _sweep_model(subject, model, our_engine(converted), choose)
 
 
-def _sweep_model(subject: Subject, model: PaddleModel, ours: Engine, choose: Choice) -> tuple[list[Finding], int]:
+def operators_and_mutations(subject: Subject, model: PaddleModel) -> tuple[frozenset[str], dict[str, Feeds]]:
     repair(program := parse_program(model.document(), model.is_legacy))
-    operators = frozenset(op.name for op in program.body.walk())
-    paddle = functools.partial(native.run_fresh, model.program_path, model.params_path)
     inputs = model.signature()["inputs"]
     free_axes = [(name, axis) for name, _, shape in inputs for axis, size in enumerate(shape) if size in (None, -1)]
     cases = mutations({name: subject.feeds[name] for name, *_ in inputs}, free_axes)
+    return frozenset(op.name for op in program.body.walk()), cases
+
+
+def _sweep_model(subject: Subject, model: PaddleModel, ours: Engine, choose: Choice) -> tuple[list[Finding], int]:
+    operators, cases = operators_and_mutations(subject, model)
+    paddle = functools.partial(native.run_fresh, model.program_path, model.params_path)
     names = choose(list(cases))
     feeds = [cases[name] for name in names]
     findings = []
     for name, got, want in zip(names, outcomes(ours, feeds), outcomes(paddle, feeds)):
-        verdict, detail = _judge(got, want, operators)
+        verdict, detail = judge(got, want, operators)
         if verdict in (DIFFERS, ANSWERS) and (reason := why_undefined(operators, name, detail)):
             verdict, detail = UNDEFINED, reason
         elif verdict in (DIFFERS, ANSWERS):  # An earlier input may have spoilt its memory.
             (again,) = outcomes(paddle, [cases[name]], litter=0xFF)
-            verdict, detail = _judge(got, again, operators)
+            verdict, detail = judge(got, again, operators)
             if verdict == DIFFERS and want.outputs and _difference(again.outputs, want.outputs):
                 verdict, detail = UNDEFINED, "Paddle's answer depends on what its memory held before"
         findings.append(Finding(subject.name, operators, name, verdict, detail))
-    return findings, len(program.outputs)
+    return findings, len(model.signature()["outputs"])
 
 
-def _judge(ours: Outcome, theirs: Outcome, operators: frozenset[str]) -> tuple[str, str]:
+def judge(ours: Outcome, theirs: Outcome, operators: frozenset[str]) -> tuple[str, str]:
     if ours.hung and theirs.hung:  # As for a loop of 2**32 trips: the input asks for it.
         return BOTH_REFUSE, "neither finishes"
     if ours.death:
@@ -140,6 +144,8 @@ def _difference(ours: list[np.ndarray], theirs: list[np.ndarray], only_shapes: b
     for index, (got, want) in enumerate(zip(ours, theirs, strict=True)):
         if want.dtype.kind == "c" and got.dtype.kind != "c":
             got = runtime.as_complex(got)
+        if got.dtype.kind == "c" and want.dtype.kind != "c":
+            want = runtime.as_complex(want)
         if problem := difference(np.zeros_like(got), np.zeros_like(want)) if only_shapes else difference(got, want):
             return f"output {index}: {problem}"
     return ""

@@ -10,6 +10,7 @@ import numpy as np
 
 from converters.graph.builder import Builder, Var
 from converters.graph.formulas import unknowns_in
+from converters.graph.matching import maker, near
 from converters.graph.sizes import shape_of
 from converters.lowerings.operands import Int
 from converters.operand_checks.registry import Check
@@ -52,8 +53,18 @@ def in_range(index: Var, size: Int, what: str = "an index", from_end: bool = Fal
     size = size if isinstance(size, Var) else g.const(size)
     if index.const is not None and index.const.size and size.rank == 0 and (from_end or index.const.min() >= 0):
         return Check(size < max(int(index.const.max()) + 1, -int(index.const.min())), index, reason)
+    if size.rank == 0 and (count := _counted_up_to(index)) is not None:  # As positions are, so sizes alone decide.
+        return Check((count > size) & ~any_of(g, empty_axes(index)), index, reason)
     wide = index.astype(np.int64)
     return Check((wide < (-size if from_end else 0)) | (wide >= size), index, reason)
+
+
+def _counted_up_to(index: Var) -> Var | None:
+    """n, if it holds 0 to n - 1 in any shape and any number of times."""
+    while node := maker(index, "Unsqueeze", "Reshape", "Expand", "Identity", shared=True):
+        index = node[0]
+    node = maker(index, "Range", shared=True)
+    return node[1] if node and index.dtype == np.int64 and near(node[0], 0) and near(node[2], 1) else None
 
 
 def same_sizes(*tensors: Var, axes: Iterable[int] | None = None) -> Check:

@@ -15,6 +15,7 @@ from converters.rewrites import (
     attention,
     branches,
     cuda,
+    host_checks,
     one_dimensional,
     selection,
     shapes,
@@ -42,6 +43,7 @@ def stages(device: Device | None, has_gpu_kernels: bool = False) -> list[Stage]:
         [activations.labels_through_floats] if on_cpu else [],
         [activations.softmax_over_planes, shapes.widen_scalar] if on_cpu else [],  # For what our kernels leave.
         Pass("share_sizes", shapes.share_sizes),
+        [host_checks.check_ids_on_the_host] if device == "gpu" else [],
         [zero_denormal_weights],  # After everything that multiplies weights, which makes new ones.
     ]
 

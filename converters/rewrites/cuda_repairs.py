@@ -10,6 +10,7 @@ from converters.graph.matching import Node, Replace, size_of, try_rule
 from converters.graph.nodes import OPSET
 
 _FIRST_OPSET_TO_SLICE_BY_INPUTS = 10
+_LONGEST_STABLE_SORT = 256
 
 
 def repair_for_cuda(graph: ir.Graph, opset: int = OPSET) -> int:
@@ -19,6 +20,7 @@ def repair_for_cuda(graph: ir.Graph, opset: int = OPSET) -> int:
         repairs["MatMul"] = _broadcast_batches
     if opset >= OPSET:
         repairs |= dict.fromkeys(("ReduceSum", "ReduceProd", "ReduceMax", "ReduceMin"), _keep_reduced_axes)
+        repairs["TopK"] = _break_ties_by_position
     suspects = [raw for raw in graph.all_nodes() if not raw.domain and raw.op_type in repairs]
     return sum(try_rule(repairs[raw.op_type], raw) for raw in suspects)
 
@@ -47,7 +49,7 @@ def _may_be_mistaken(left: Var, right: Var) -> bool:
 def _with_batch_of(g: Builder, x: Var, other: Var) -> Var:
     """For any ranks, in operators that old opsets have too. A vector stays as it is."""
     own = g.Shape(x)
-    batch_end = g.Where(g.Shape(own) > 1, np.int64([-2]), np.int64([0]))
+    batch_end = g.Where(g.Shape(own) > 1, g.ints(-2), g.ints(0))
     batch, matrix = g.Slice(g.Shape(other), [0], batch_end), g.Slice(own, [-2], [np.iinfo(np.int64).max])
     return g.Expand(x, g.Concat(batch, matrix, axis=0))
 
@@ -63,3 +65,25 @@ def _keep_reduced_axes(g: Builder, node: Node) -> Var | None:
         return None
     kept = node.on(*node.inputs, keepdims=1)
     return kept.squeeze(*(range(x.rank) if axes is None or axes.const is None else axes.const.tolist()))
+
+
+def _break_ties_by_position(g: Builder, node: Node) -> list[Var] | None:
+    """Of a long row, CUDA takes equal values in any order. So a second sort is by their rank, and then their place."""
+    x = node[0]
+    axis = node.attrs.get("axis", -1) % x.rank
+    if not node.raw.outputs[1].uses() or (x.shape[axis] or np.inf) <= _LONGEST_STABLE_SORT:
+        return None
+
+    def along(rows: Var, start: int, stop: int = np.iinfo(np.int64).max) -> Var:
+        return g.Slice(rows, [start], [stop], [axis])
+
+    values, chosen = g.TopK(x, node[1], axis=axis, largest=node.attrs.get("largest", 1), outputs=2)
+    padded = g.Concat(along(x, 0, 1), values, axis=axis)  # So that it has a last value, even when none is asked for.
+    steps = g.Not(g.Equal(along(padded, 0, -1), values)).astype(np.int64)
+    ranks, count = g.CumSum(steps, np.int64(axis)), x.size(axis)
+    last_rank = g.ReduceSum(steps.astype(np.float64), [axis]).astype(np.int64)
+    every_rank = last_rank + g.Not(g.Equal(x, along(padded, -1))).astype(np.int64)
+    places = g.arange(count).reshape(count, *[1] * (x.rank - axis - 1))
+    keys = g.ScatterElements(every_rank, chosen, ranks, axis=axis) * count + places
+    order = g.TopK(keys, node[1], axis=axis, largest=0, outputs=2)[1]
+    return [g.GatherElements(x, order, axis=axis), order]

@@ -91,7 +91,7 @@ def as_complex(array: np.ndarray) -> np.ndarray:
 def to_ort_value(array: np.ndarray) -> ort.OrtValue:
     """Aliases a contiguous array."""
     array = np.require(array, requirements="C")
-    if array.dtype.name == "bfloat16":
+    if array.dtype.kind == "V" and array.dtype.name == "bfloat16":  # A name is slow to get.
         return ort.OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), BFLOAT16_CODE)
     return ort.OrtValue.ortvalue_from_numpy(array)
 

@@ -51,8 +51,6 @@ def session_options(settings: Settings) -> ort.SessionOptions:
     for pool in ("intra_op", "inter_op"):
         options.add_session_config_entry(f"session.{pool}.spin_duration_us", str(_SPIN_MICROSECONDS))
     options.add_session_config_entry("session.force_spinning_stop", "1")
-    if settings.gpu.enabled:  # Past 256 values, CUDA's TopK gives ties in any order, and our sorts must be stable.
-        options.add_session_config_entry("session.name_based_layer_assignment", "cpu(TopK)")
     arena.serve(options)
     return options
 

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import onnxruntime as ort
+from onnxruntime.capi import _pybind_state as C
 
 from converters import runtime
 from predictor.errors import InputError
@@ -57,14 +60,8 @@ class DeviceArray:
     @classmethod
     def copy_of(cls, feed: Feed, session: ort.InferenceSession, device: Device) -> DeviceArray:
         """In the session's memory, which its limit counts and a shrink frees."""
-        # The builds for CUDA 12 cannot allocate there, and use a pool of the process.
-        allocate = getattr(session, "create_ortvalue_from_shape_and_type", ort.OrtValue.ortvalue_from_shape_and_type)
-        source = finished_value(feed)
         with device.in_use():
-            allocated = allocate(source.shape(), source.element_type(), device.kind, device.index)
-            value = ort.OrtValue(allocated._get_c_value())  # The first wrapper is refused by other sessions.
-            value.update_inplace(source)
-        return cls(value, device)
+            return cls(_copied(feed, session, device), device)
 
     def wait(self, stream: int | None = None) -> None:
         """Makes `stream`, or else this thread, wait for what other libraries have queued on the tensor."""
@@ -92,6 +89,8 @@ class DeviceArray:
 
 
 Feed = np.ndarray | DeviceArray
+_HOST = Device()
+_places: weakref.WeakKeyDictionary[ort.InferenceSession, dict[str, Device]] = weakref.WeakKeyDictionary()
 
 
 def run_bound(
@@ -102,29 +101,38 @@ def run_bound(
     options: ort.RunOptions,
     stream: int | None = None,
 ) -> list[DeviceArray]:
-    """The results are on `device`. `stream` is the one that the session was opened on, if any.
+    """The results are on `device`, which must be in use. `stream` is the one that the session was opened on, if any.
 
     Each input is first put where the session reads it, since a binding would copy it on some other run's stream.
     `run_with_ortvaluevector` copies rightly, but it also copies `options`, and so never sees a cancellation.
     """
-    binding, places = session.io_binding(), input_places(session)
-    for name, feed in feeds.items():
-        binding.bind_ortvalue_input(name, _placed(feed, session, places.get(name, Device()), stream))
+    # These are the C++ objects. The public wrappers around them cost more than a small model's kernels.
+    binding, places = C.SessionIOBinding(session._sess), input_places(session)
+    values = [_placed(feed, session, places.get(name, _HOST), stream) for name, feed in feeds.items()]
+    for name, value in zip(feeds, values):
+        binding.bind_ortvalue_input(name, value._get_c_value())
     if not feeds.keys() <= places.keys():  # The session does not say where it reads an input that has a default.
         binding.synchronize_inputs()
     for name in names:  # Unallocated, so that no run writes over the results of the one before.
-        binding.bind_output(name, device.kind, device.index)
-    session.run_with_iobinding(binding, options)
+        binding.bind_output(name, _as_ort_device(device))
+    session._sess.run_with_iobinding(binding, options)
     # By position, the values do not keep the binding and its inputs alive.
-    results = binding.get_outputs_as_ortvaluevector()
+    results = binding.get_outputs()
     return [DeviceArray(ort.OrtValue(results[index]), device) for index in range(len(names))]
 
 
 def input_places(session: ort.InferenceSession) -> dict[str, Device]:
-    return {
-        declared.name: Device("cuda", memory.device_id) if memory.name == "Cuda" else Device()
-        for declared, memory in zip(session.get_inputs(), session.get_input_memory_infos())
-    }
+    if (places := _places.get(session)) is None:
+        places = _places[session] = {
+            declared.name: Device("cuda", memory.device_id) if memory.name == "Cuda" else _HOST
+            for declared, memory in zip(session.get_inputs(), session.get_input_memory_infos())
+        }
+    return places
+
+
+@functools.cache
+def _as_ort_device(device: Device) -> C.OrtDevice:
+    return ort.OrtDevice.make(device.kind, device.index)._get_c_device()
 
 
 def _placed(feed: Feed, session: ort.InferenceSession, place: Device, stream: int | None) -> ort.OrtValue:
@@ -133,7 +141,18 @@ def _placed(feed: Feed, session: ort.InferenceSession, place: Device, stream: in
         return feed.value
     if place.kind == "cpu":
         return finished_value(on_host(feed))
-    return DeviceArray.copy_of(feed, session, place).value
+    return _copied(feed, session, place)
+
+
+def _copied(feed: Feed, session: ort.InferenceSession, device: Device) -> ort.OrtValue:
+    source = finished_value(feed)
+    # The builds for CUDA 12 cannot allocate in a session, and use a pool of the process.
+    allocate = getattr(
+        session._sess, "create_ortvalue_from_shape_and_onnx_type", C.OrtValue.ortvalue_from_shape_and_onnx_type
+    )
+    value = allocate(source.shape(), source.element_type(), _as_ort_device(device))
+    value.update_inplace(source._get_c_value())
+    return ort.OrtValue(value)
 
 
 def finished_value(feed: Feed) -> ort.OrtValue:

@@ -57,18 +57,21 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_users.reset)
 
 
-@contextlib.contextmanager
-def using(index: int) -> Iterator[None]:
+class using:  # A generator would be slower, and every run has several.
     """Goes around everything that reaches CUDA, which otherwise opens device 0 for a thread that has chosen none."""
-    previous = ctypes.c_void_p()
-    _users.add(1)
-    try:
-        driver().cuCtxGetCurrent(ctypes.byref(previous))
-        runtime().cudaSetDevice(index)
-        yield
-    finally:
-        if previous:  # PyTorch's current device is this same setting. Going back to none would open device 0.
-            driver().cuCtxSetCurrent(previous)
+
+    def __init__(self, index: int) -> None:
+        self._index, self._previous = index, ctypes.c_void_p()
+
+    def __enter__(self) -> None:
+        get_context, set_device = driver().cuCtxGetCurrent, runtime().cudaSetDevice
+        _users.add(1)
+        get_context(ctypes.byref(self._previous))
+        set_device(self._index)
+
+    def __exit__(self, *_: object) -> None:
+        if self._previous:  # PyTorch's current device is this same setting. Going back to none would open device 0.
+            driver().cuCtxSetCurrent(self._previous)
         _users.add(-1)
 
 

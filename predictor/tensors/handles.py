@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -23,6 +23,8 @@ class Tensor:
 
     Nothing is ever written in place, so an array from `numpy()` keeps its values through later runs.
     """
+
+    _copy: Callable[[np.ndarray], np.ndarray] = staticmethod(np.ndarray.copy)
 
     def __init__(self, spec: TensorSpec, value: Any = None) -> None:
         self.spec = spec
@@ -60,7 +62,8 @@ class Tensor:
     def copy_from_cpu(self, data: np.ndarray | list[str]) -> None:
         if not isinstance(data, np.ndarray | np.generic | Tensor) and self.spec.dtype not in (None, np.object_):
             raise TypeError(f"copy_from_cpu takes a NumPy array, not {type(data).__name__}. Use numpy.asarray.")
-        self._set(values.copied(self._checked(data)))
+        value = self._checked(data)
+        self._set(self._copy(value) if type(value) is np.ndarray else values.copied(value))
 
     def share_external_data(self, data: Any) -> None:
         """Uses a NumPy array, another handle's value or anything with `__dlpack__`. Later writes to it are seen."""
@@ -131,14 +134,14 @@ class Tensor:
 
 
 class InputTensor(Tensor):
-    def __init__(self, spec: TensorSpec, state: State) -> None:
+    def __init__(self, spec: TensorSpec, state: State, copy: Callable[[np.ndarray], np.ndarray]) -> None:
         super().__init__(spec)
-        self._state = state
+        self._state, self._copy = state, copy
         self._accepted: tuple[int, ...] | None = None  # The last shape that passed the check.
 
     def copy_from_cpu(self, data: np.ndarray | list[str]) -> None:
         if type(data) is np.ndarray and data.shape == self._accepted and data.dtype is self.spec.dtype:
-            self._state.feed(self.spec.name, data.copy())
+            self._state.feed(self.spec.name, self._copy(data))
             return
         super().copy_from_cpu(data)
         if isinstance(data, np.ndarray) and self.spec.dtype is not None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -105,6 +106,7 @@ def dtype_named(name: str) -> np.dtype:
     return np.dtype(_NUMPY_NAMES.get(name, name))
 
 
+@functools.cache
 def onnx_dtype(description: str) -> np.dtype:
     """From the likes of "tensor(float)"."""
     return dtype_named(description[len("tensor(") : -1])

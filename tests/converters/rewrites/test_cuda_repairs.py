@@ -4,6 +4,7 @@ import paddle
 import pytest
 
 from converters import conversion, installed, runtime
+from converters.graph.matching import try_rule
 from converters.options import ConversionOptions, Target
 from converters.rewrites.cuda_repairs import repair_for_cuda
 from converters.sources.files import OnnxSource
@@ -95,3 +96,29 @@ def test_a_paddle_model_never_reaches_cuda_unrepaired(tmp_path, monkeypatch):
     assert "safe for CUDA" in conversion.convert(source, ConversionOptions(), Target("gpu", "cuda")).report.failure
     monkeypatch.setattr(installed, "lacking_to_specialise", lambda *_: "onnx")
     assert "--device gpu" in conversion.convert(source, options, Target("gpu")).report.failure
+
+
+def as_unstable(graph):
+    """Its first sort takes the last of equal values first."""
+    raw = next(node for node in graph if node.op_type == "TopK")
+
+    def backwards(g, node):
+        values, order = g.TopK(node[0][:, ::-1], node[1], outputs=2, **node.attrs)
+        return [values, node[0].size(1) - 1 - order]
+
+    assert try_rule(backwards, raw)
+    return graph
+
+
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize(("length", "wanted"), [(300, 40), (300, 300), (300, 1), (300, 0), (1, 1)])
+def test_equal_values_keep_their_order(largest, length, wanted):
+    def graph():
+        return graph_of(lambda g, x: g.TopK(x, [wanted], axis=1, largest=largest, outputs=2), [2, "n", 3])
+
+    repair_for_cuda(repaired := graph())
+    feeds = {"x0": (floats(2, length, 3) * 3).round()}
+    want = session_for(graph()).run(None, feeds)
+    assert_same(session_for(as_unstable(repaired)).run(None, feeds), want)
+    if wanted > 1:
+        assert (session_for(as_unstable(graph())).run(None, feeds)[1] != want[1]).any()

@@ -76,3 +76,22 @@ def test_changing_shapes_lead_to_one_measurement(monkeypatch):
         np.testing.assert_array_equal(model.run([rows(size, size)])[0], rows(2 * size, size))
         searches.append(model.engine.session.get_provider_options()["CUDAExecutionProvider"]["cudnn_conv_algo_search"])
     assert searches == ["HEURISTIC"] * 4 + ["DEFAULT"] * 7
+
+
+def test_large_inputs_take_turns_in_pinned_memory_and_none_is_written_over():
+    model = on_gpu(DOUBLING)
+    x, y, addresses = model.get_input_handle("x"), model.get_output_handle("y"), set()
+    for value in range(6):
+        x.copy_from_cpu(rows(value, LARGE - value))
+        addresses.add(x.numpy().ctypes.data)
+        model.run()
+        assert (y.copy_to_cpu() == 2 * value).all()
+    assert len(addresses) == 2 and not x.numpy().flags.owndata
+    held = []
+    for value in range(4):
+        x.copy_from_cpu(rows(value, LARGE * (1 + value % 2)))
+        held.append(x.numpy()[1:])
+        model.run()
+    assert x.numpy().flags.owndata
+    model.close()
+    assert [np.unique(view).tolist() for view in held] == [[0], [1], [2], [3]]

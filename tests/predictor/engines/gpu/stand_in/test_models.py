@@ -90,7 +90,8 @@ def test_a_check_fails_on_cuda_where_gather_would_not(tmp_path):
         model.run([np.array(True), np.array([9])])
 
 
-def test_an_embeddings_check_survives_cudas_optimisers(tmp_path, monkeypatch):
+@pytest.mark.parametrize("calls", [[], ["disable_rewrites"]])
+def test_an_embeddings_check_survives_cudas_optimisers(tmp_path, monkeypatch, calls):
     export(tmp_path, lambda ids: paddle.nn.functional.embedding(ids, weight(floats(5, 200))), np.array([[1, 2]]))
     quiet_options = runtime.quiet_options
 
@@ -101,13 +102,17 @@ def test_an_embeddings_check_survives_cudas_optimisers(tmp_path, monkeypatch):
 
     on_gpu(DOUBLING)  # The first session of a process opens a helper too.
     monkeypatch.setattr(runtime, "quiet_options", saving)
-    load(tmp_path, GPU)
+    model = load(tmp_path, GPU, *calls)
     graph = onnx.load(tmp_path / "optimised.onnx", load_external_data=False).graph
     makers = {name: node for node in graph.node for name in node.output}
     (gather,) = (node for node in graph.node if node.op_type == "Gather")
     check = makers[gather.input[1]]
     assert (check.op_type, runtime.CHECK_MARK in check.name) == ("Reshape", True)
-    assert makers[check.input[1]].op_type == "MemcpyToHost"
+    assert ("MemcpyToHost" in [node.op_type for node in graph.node]) == bool(calls)
+    if not calls:  # The CPU checks, so the stand-in can show it.
+        assert model.run([np.array([[1, 4]])])[0].shape == (1, 2, 200)
+        with pytest.raises(RunError, match="an id is out of range"):
+            model.run([np.array([[1, 5]])])
 
 
 def test_nodes_that_stay_on_the_cpu_are_listed(tmp_path):
@@ -119,11 +124,10 @@ def test_nodes_that_stay_on_the_cpu_are_listed(tmp_path):
     ]
 
 
-def test_sorting_stays_on_the_cpu_where_it_is_stable(tmp_path):
-    export(tmp_path, lambda x: paddle.argsort(x @ weight(floats(4, 300)), stable=True), x := floats(2, 4))
-    events = traced(load(tmp_path, GPU, ("enable_profile", tmp_path / "trace")), [x])
-    providers = {event["args"]["op_name"]: event["args"]["provider"] for event in events}
-    assert (providers["TopK"], providers["MatMul"]) == (runtime.CPU, driver.CUDA)
+def test_a_sort_of_any_length_loads(tmp_path):
+    """ONNX Runtime's own way to leave a node to the CPU kills the process, if that node reads a size."""
+    export(tmp_path, lambda x: paddle.argsort(x, stable=True), floats(2, 4), dynamic="all")
+    assert load(tmp_path, GPU).get_output_count() == 1
 
 
 @pytest.mark.parametrize("calls", [[], ["disable_rewrites"]])

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import ml_dtypes
 import numpy as np
 import onnx
-import onnxruntime as ort
 import pytest
+from onnxruntime.capi._pybind_state import SessionIOBinding
 
 from predictor import AnalysisConfig, InputError, RunError, RunTimeoutError
 from predictor.tensors import dlpack
@@ -37,14 +37,14 @@ def test_clones_on_two_devices_get_their_own_answers():
 
 def test_a_binding_is_given_nothing_to_copy(monkeypatch):
     """It would copy on a stream that another run may take."""
-    bind, copies = ort.IOBinding.bind_ortvalue_input, []
+    bind, copies = SessionIOBinding.bind_ortvalue_input, []
 
     def counted(*args):
         before = count("copies")
         bind(*args)
         copies.append(count("copies") - before)
 
-    monkeypatch.setattr(ort.IOBinding, "bind_ortvalue_input", counted)
+    monkeypatch.setattr(SessionIOBinding, "bind_ortvalue_input", counted)
     for x in (rows(3), Foreign.of(rows(3), 0), Foreign.of(rows(3), 1)):
         assert (on_gpu(DOUBLING, device=1).run([x])[0].copy() == 6).all()
     for n in (np.array(0), Foreign.of(np.array(0))):  # A loop reads its count on the host.

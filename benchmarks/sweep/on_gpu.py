@@ -1,0 +1,83 @@
+"""Runs the sweep's inputs on a GPU. They are judged against our own CPU, which the sweep holds to Paddle."""
+
+from __future__ import annotations
+
+import os
+import re
+import tempfile
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from benchmarks.sweep import verdicts
+from benchmarks.sweep.engines import Outcome, our_engine, outcomes
+from benchmarks.sweep.subjects import Subject
+from benchmarks.sweep.undefined import why_undefined
+from converters.converted import ConvertedModel
+from converters.options import ConversionOptions, Feeds, Target
+from converters.paddle_model.opening import open_model
+from converters.sources.finding import find_model
+from converters.stages.converting import convert_source
+from converters.stages.specialising import specialise
+from predictor.cancellation import Cancellation
+from predictor.engines.gpu.cuda import GpuEngine, require_gpu
+from predictor.settings import Settings
+from predictor.tensors.binding import on_host
+
+_SECONDS = 5
+_MOST_BYTES = 2**20  # Of a result that is kept for comparison.
+_NO_MEMORY = re.compile("alloc|memory", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class Prepared:
+    """All that can be done without a GPU."""
+
+    name: str
+    operators: frozenset[str]
+    model: ConvertedModel
+    runs: dict[str, tuple[Feeds, Outcome]]  # By mutation.
+
+
+def prepare(subject: Subject) -> Prepared | None:
+    """For a process of its own. None for a model that does not export or convert."""
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            source = find_model(subject.save(Path(folder)))
+        except Exception:
+            return None
+        if not (portable := convert_source(source, options := ConversionOptions(verify=False))).report:
+            return None
+        with open_model(source) as paddle_model:
+            operators, cases = verdicts.operators_and_mutations(subject, paddle_model)
+    if isinstance(model := specialise(portable, options, Target("gpu")), str):
+        raise RuntimeError(f"{subject.name}: {model}")
+    runs = zip(cases.items(), outcomes(our_engine(portable), list(cases.values())))
+    kept = {name: (feeds, outcome) for (name, feeds), outcome in runs if _can_judge(outcome)}
+    return Prepared(subject.name, operators, model, kept)
+
+
+def _can_judge(outcome: Outcome) -> bool:
+    if outcome.death or _NO_MEMORY.search(outcome.error):
+        return False
+    return sum(output.nbytes for output in outcome.outputs or ()) <= _MOST_BYTES
+
+
+def findings(prepared: Prepared) -> list[verdicts.Finding]:
+    settings = Settings()
+    settings.gpu.enabled, settings.gpu.memory_limit, settings.threads = True, 2**31, 1
+    require_gpu(settings)
+    engine, found = GpuEngine(prepared.model, settings), []
+    for mutation, (feeds, want) in prepared.runs.items():
+        try:
+            with (cancellation := Cancellation()).after(_SECONDS):
+                got = Outcome([np.asarray(on_host(output)) for output in engine.run(feeds, None, cancellation)])
+        except RuntimeError as error:
+            got = Outcome(error=str(error))
+        verdict, detail = verdicts.judge(got, want, prepared.operators)
+        if verdict == verdicts.DIFFERS and (reason := why_undefined(prepared.operators, mutation, detail)):
+            verdict, detail = verdicts.UNDEFINED, reason
+        found.append(verdicts.Finding(prepared.name, prepared.operators, mutation, verdict, detail))
+    return found
