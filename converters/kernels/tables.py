@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import collections
 import functools
 import math
 from collections.abc import Sequence
@@ -25,10 +24,7 @@ from converters.kernels.language import (
     stack,
     store,
 )
-from converters.kernels.layers.dense import Dense
 from converters.kernels.layers.layer import Call, Layer, Tensor
-from converters.kernels.layers.narrow import NarrowOutput
-from converters.kernels.layers.windows import Window
 from converters.kernels.records import LayerFacts, ReadFacts
 from converters.kernels.regions import Region
 from converters.kernels.resting import RestingValues
@@ -75,7 +71,6 @@ class KernelWriter:
         return list(map(Function, self._numbers))
 
     def describe(self, region: Region) -> Tables:
-        self._narrow_readers = self._choose_narrow_tensors(region)
         places = {tensor: index for index, tensor in enumerate(region.tensors)}
         facts = [{"pixel_bytes": tensor.pixel_bytes, "is_outside": tensor.value is not None} for tensor in places]
         forms: list[list[dict[str, int]]] = [[{} for _ in places] for _ in self._forms]
@@ -93,31 +88,17 @@ class KernelWriter:
                 anywhere = {"reach": _ANY_ROW, "spread": 1}
                 rows = anywhere if read.rows is None else vars(read.rows) | {"reach": read.rows.reach}
                 reads.append({"source": places[read.tensor], "offset": read.first * FLOAT_BYTES} | rows)
-            if self._forms != [FLOAT32]:
-                self._resting.add(layer)
             write = functools.cache(functools.partial(self._write, layer, constants))
             for form, choice in zip(forms, self._forms):
                 form[place], size, used = write(choice.of(layer.label) if layer.HAS_INTEGER_FORMS else "fp32")
                 scratch[layer.output] = formulas.maximum(size, scratch.get(layer.output, size))
             precisions.append(used)
+            if self._forms != [FLOAT32]:
+                self._resting.add(layer)
             self._layers += 1
         tables = [LayerFacts.table([shared | own for shared, own in zip(facts, form)]) for form in forms]
         words = FIRST_LAYER + (self._layers * LAYER_WORDS if forms[1:] else 0)
         return Tables(tables, ReadFacts.table(reads), constants.gathered(), scratch, precisions, words)
-
-    def _choose_narrow_tensors(self, region: Region) -> dict[Tensor, Dense]:
-        """Each with its reader. There are none where each run chooses the precisions."""
-        read_counts = collections.Counter(read.tensor for layer in region.layers for read in layer.reads)
-        readers = {}
-        for layer in region.layers:
-            if not isinstance(layer, Dense) or len(self._forms) > 1:
-                continue
-            tensor = layer.sources[0].tensor
-            if tensor.value is not None or read_counts[tensor] > 1 or not isinstance(tensor.layer, Window):
-                continue
-            if size := layer.narrow_bytes(self._target, self._forms[0].of(layer.label)):
-                tensor.narrow_bytes, readers[tensor] = size, layer
-        return readers
 
     def _write(self, layer: Layer, constants: Constants, precision: str) -> tuple[dict[str, int], Size, str]:
         """Its facts, the scratch that it needs, and the precision that it took."""
@@ -125,9 +106,6 @@ class KernelWriter:
 
         def write(*arguments: Value) -> None:
             calls.append(Call(layer, self._target, precision, self._resting.of(layer.sources), arguments))
-            if reader := self._narrow_readers.get(layer.output):
-                its_precision, resting = self._forms[0].of(reader.label), self._resting.of(reader.sources)
-                calls[0].narrow_output = functools.partial(NarrowOutput, calls[0], reader, its_precision, resting)
             layer.write(calls[0])
 
         kernel, (call,) = self._numbers.setdefault(module().function(write, 7).name, len(self._numbers)), calls

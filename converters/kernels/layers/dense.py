@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,7 +13,6 @@ from converters.kernels.language import (
     Int,
     Variable,
     at_most,
-    ceiling,
     choose,
     clamp,
     either,
@@ -26,9 +24,8 @@ from converters.kernels.layers.integer import integer_product
 from converters.kernels.layers.layer import Call, Layer, Slide, copy, fill, likely
 from converters.kernels.layers.paired import paired_product
 from converters.kernels.layers.product import CHUNK_BYTES, Product, passes_for, row_pitch
-from converters.kernels.layers.rounding import NOTE_BYTES, Grid, Rounding, integers_per_word, rounding_for
+from converters.kernels.layers.rounding import Grid, rounding_for
 from converters.kernels.layers.tiles import DoubledPanels, Panels
-from converters.runtime.instruction_sets import InstructionSet
 
 _COPIED_BYTES = 16 * 1024  # Of windows, where the weights are few enough to be read again for each such chunk.
 _FEW_WEIGHTS_BYTES = 48 * 1024
@@ -53,31 +50,15 @@ class Dense(Layer):
     def _depth(self) -> int:
         return self.kernel[..., 0].size
 
-    @property
-    def _matrix(self) -> np.ndarray:
-        return self.kernel.reshape(-1, self.kernel.shape[-1])
-
-    def _form(self) -> tuple[Callable[[Call, Product], None], list[int]]:
-        """What writes it, and the floats in each part of a window."""
-        if self.is_pointwise:
-            return self._write_in_place, [read.count for read in self.sources]
-        if self._suits_padded_rows():
-            return self._write_with_padded_rows, [self._depth // len(self.kernel)] * len(self.kernel)
-        return self._write_with_copied_windows, [self._depth]
-
-    def rounding(self, call: Call) -> Rounding | None:
-        return rounding_for(call, self._matrix[None], self._form()[1], self.grid)
-
-    def narrow_bytes(self, target: InstructionSet, precision: str) -> int:
-        """Of a pixel of its source, as it would round it. 0 if it would not, or reads anything but whole pixels."""
-        if not self.is_pointwise or [read.count for read in self.sources] != [self.sources[0].tensor.channels]:
-            return 0
-        per_word = integers_per_word(self, target, precision, self._matrix[None], [self._depth], self.grid)
-        return per_word and ceiling(self._depth, per_word) * FLOAT_BYTES + NOTE_BYTES
-
     def write(self, call: Call) -> None:
-        matrix, (write, counts) = self._matrix, self._form()
-        if rounding := self.rounding(call):
+        matrix = self.kernel.reshape(-1, self.kernel.shape[-1])
+        if self.is_pointwise:
+            write, counts = self._write_in_place, [read.count for read in self.sources]
+        elif self._suits_padded_rows():
+            write, counts = self._write_with_padded_rows, [len(matrix) // len(self.kernel)] * len(self.kernel)
+        else:
+            write, counts = self._write_with_copied_windows, [len(matrix)]
+        if rounding := rounding_for(call, matrix[None], counts, self.grid):
             write(call, integer_product(call, rounding, self.bias))
         elif paired := paired_product(call, matrix, self.bias):
             (write if self.is_pointwise else self._write_with_copied_windows)(call, paired)

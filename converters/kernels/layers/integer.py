@@ -30,12 +30,9 @@ from converters.kernels.layers.tiles import DoubledPanels, Panels, Tile
 _BOTH_HALVES = 0x10001
 
 
-def _passes(rounding: Rounding) -> int:
-    return ceiling(rounding.word_count, MAX_DEPTH)
-
-
 def integer_product(call: Call, rounding: Rounding, bias: np.ndarray) -> Product:
-    (words,), passes = rounding.weights(), _passes(rounding)
+    (words,) = rounding.weights()
+    passes = ceiling(len(words), MAX_DEPTH)
     words = np.pad(words, [(0, -len(words) % passes), (0, 0), (0, 0)])  # What lies after a row's words meets zeros.
     if rounding.is_paired:
         return _PairedProduct(call, rounding, words, bias, passes)
@@ -46,23 +43,20 @@ def integer_product(call: Call, rounding: Rounding, bias: np.ndarray) -> Product
 
 
 class _IntegerProduct(Product):
+    _review: Review | None = None
+
     def __init__(
         self, call: Call, rounding: Rounding, words: np.ndarray, bias: np.ndarray, panels: Panels, passes: int
     ) -> None:
         super().__init__(call, words.view(np.float32)[..., 0], bias, panels, passes)
         call.cycles += rounding.cycles - self.depth * panels.count * panels.vectors / 2
-        self._rounding = rounding
+        self._rounding, self._pitch = rounding, row_pitch(self.depth)
+        self._rows = call.scratch(self.most_rows() * self._pitch)
+        self._notes = call.scratch(round_up(self.most_rows(), IN_STEP) * NOTE_BYTES)
 
     def write(self, parts: Sequence[Part], count: Int, addresses: Sequence[Int], is_copy: bool = False) -> None:
-        call = self._call
-        if call.layer.sources[0].tensor.narrow_bytes:
-            ((rows, pitch, _),) = parts
-            self._notes, self._note_pitch = rows + self._rounding.word_count * FLOAT_BYTES, pitch
-        else:
-            rows = call.scratch(self.most_rows() * (pitch := row_pitch(self.depth)))
-            self._notes, self._note_pitch = call.scratch(round_up(self.most_rows(), IN_STEP) * NOTE_BYTES), NOTE_BYTES
-            self._rounding.write(parts, count, rows, pitch, self._notes, review_for(call, self._rounding))
-        super().write([(rows, pitch, self.depth)], count, addresses)
+        self._rounding.write(parts, count, self._rows, self._pitch, self._notes, self._review)
+        super().write([(self._rows, self._pitch, self.depth)], count, addresses)
 
     def _start(self, first: Int, height: int, channel: Int) -> Tile:
         panels = self._panels
@@ -70,7 +64,7 @@ class _IntegerProduct(Product):
 
     def _result(self, total: Value, row: Int, offset: Int) -> Value:
         bias = load(self._bias + offset, total.lanes)
-        return self._rounding.result(total, self._notes + row * self._note_pitch, offset, bias)
+        return self._rounding.result(total, self._notes + row * NOTE_BYTES, offset, bias)
 
 
 class _PairedProduct(_IntegerProduct):
@@ -80,34 +74,22 @@ class _PairedProduct(_IntegerProduct):
         by_pass = words.reshape(passes, -1, *words.shape[1:])
         self._third = third = by_pass.shape[1] // 3
         super().__init__(call, rounding, in_threes(by_pass), bias, Panels.for_pairs(len(bias), call.target), passes)
+        self._review = self._sum_pairs
         pairs = np.einsum("pkjh,pkjh->j", by_pass[:, :third], by_pass[:, third : 2 * third], dtype=np.int32)
-        self._column_pairs = call.constant((-pairs).view(np.float32))
+        self._column_pairs, lanes = call.constant((-pairs).view(np.float32)), call.target.lanes
+        self._in_last = call.constant(
+            np.where(np.arange(lanes) < third % lanes, -1, 0).astype(np.int32).view(np.float32)
+        )
 
-    def _start(self, first: Int, height: int, channel: Int) -> Tile:
-        lanes, notes = self._panels.lanes, self._notes + first * self._note_pitch + SPARE_NOTE
-        columns = [as_bits(load(self._column_pairs + channel + offset, lanes)) for offset in self._panels.offsets]
-        rows = [as_bits(load_repeated(notes + index * self._note_pitch, lanes)) for index in range(height)]
-        return Tile([[from_bits(column - row) for column in columns] for row in rows], self._rounding.arithmetic)
-
-    def _add(self, tile: Tile, first: Int, lefts: Sequence[Part], weights: Int, upcoming: Int) -> None:
-        ((left, pitch, depth),), done, row_bytes = lefts, 3 * self._third, self._panels.row_bytes
-        tile.add_paired_product(left, pitch, weights, self._third, upcoming)
-        tile.add_product(left + done * FLOAT_BYTES, pitch, weights + done * row_bytes, row_bytes, depth - done)
-
-
-def review_for(call: Call, rounding: Rounding) -> Review | None:
-    """For a paired product: the sum of each row's own pairs, and whether a value is too large to add a weight to."""
-    if not rounding.is_paired:
-        return None
-    passes, lanes, arithmetic = _passes(rounding), call.target.lanes, rounding.arithmetic
-    depth = ceiling(rounding.word_count, passes)
-    apart, whole = depth // 3 * FLOAT_BYTES, depth // 3 // lanes * lanes * FLOAT_BYTES
-    in_last = call.constant(np.where(np.arange(lanes) < depth // 3 % lanes, -1, 0).astype(np.int32).view(np.float32))
-
-    def review(rows: Sequence[Int]) -> tuple[Value, Value]:
-        zeros = floats(lanes, 0)
+    def _sum_pairs(self, rows: Sequence[Int]) -> tuple[Value, Value]:
+        """The sum of each row's own pairs, and whether it has a value too large to have a weight added to it."""
+        lanes, apart = self._call.target.lanes, self._third * FLOAT_BYTES
+        zeros, arithmetic = floats(lanes, 0), self._rounding.arithmetic
         totals, excesses = [Variable(zeros) for _ in rows], [Variable(as_bits(zeros)) for _ in rows]
-        limit = from_bits(as_bits(zeros) + PAIRED_LIMIT * _BOTH_HALVES)
+        whole, limit = (
+            self._third // lanes * lanes * FLOAT_BYTES,
+            from_bits(as_bits(zeros) + PAIRED_LIMIT * _BOTH_HALVES),
+        )
 
         def add(offset: Int, wanted: Value | int) -> None:
             for words, total, excess in zip(rows, totals, excesses):
@@ -115,13 +97,22 @@ def review_for(call: Call, rounding: Rounding) -> Review | None:
                 total.value = arithmetic.multiply_add(one, other, total.value)
                 excess.value |= as_bits(arithmetic.add(one, limit)) | as_bits(arithmetic.add(other, limit))
 
-        for start in loop(0, passes * depth * FLOAT_BYTES, depth * FLOAT_BYTES):
+        for start in loop(0, self.depth * FLOAT_BYTES, self.depth // self._passes * FLOAT_BYTES):
             for offset in loop(0, whole, lanes * FLOAT_BYTES):
                 add(start + offset, -1)
             if whole < apart:
-                add(start + whole, as_bits(load(in_last, lanes)))
+                add(start + whole, as_bits(load(self._in_last, lanes)))
         sums = fold_each([as_bits(total.value) for total in totals], operator.add)
         excess = fold_each([excess.value for excess in excesses], operator.or_)
         return sums, (excess & 2 * PAIRED_LIMIT * _BOTH_HALVES) != 0
 
-    return review
+    def _start(self, first: Int, height: int, channel: Int) -> Tile:
+        lanes, notes = self._panels.lanes, self._notes + first * NOTE_BYTES + SPARE_NOTE
+        columns = [as_bits(load(self._column_pairs + channel + offset, lanes)) for offset in self._panels.offsets]
+        rows = [as_bits(load_repeated(notes + index * NOTE_BYTES, lanes)) for index in range(height)]
+        return Tile([[from_bits(column - row) for column in columns] for row in rows], self._rounding.arithmetic)
+
+    def _add(self, tile: Tile, first: Int, lefts: Sequence[Part], weights: Int, upcoming: Int) -> None:
+        ((left, pitch, depth),), done, row_bytes = lefts, 3 * self._third, self._panels.row_bytes
+        tile.add_paired_product(left, pitch, weights, self._third, upcoming)
+        tile.add_product(left + done * FLOAT_BYTES, pitch, weights + done * row_bytes, row_bytes, depth - done)

@@ -49,7 +49,6 @@ class Tensor:
     layer: Layer | None = None
     value: ir.Value | None = None  # If it enters or leaves a region, the same memory as ONNX Runtime knows it.
     repeats: bool = False  # Its images serve a larger batch, again and again.
-    narrow_bytes: int = 0  # Of a pixel, if it lies as integers: see `narrow.py`.
 
     @property
     def sizes(self) -> tuple[Size, Size, Size]:
@@ -57,7 +56,7 @@ class Tensor:
 
     @property
     def pixel_bytes(self) -> int:
-        size = self.narrow_bytes or self.channels * FLOAT_BYTES
+        size = self.channels * FLOAT_BYTES
         if self.value is not None or size < LINE_BYTES:
             return size
         size = round_up(size, LINE_BYTES)
@@ -183,7 +182,6 @@ class Call:
         self.constants: list[np.ndarray] = []
         self.scratch_bytes: Size = 0
         self.blocks = 1
-        self.narrow_output: Callable[[int, int], Any] | None = None  # Makes a `NarrowOutput`, if the output is one.
         self.cycles = float(len(self.vector_offsets()) * (1 + layer.epilogue.instructions / 2))  # For each pixel.
         self._addresses = {term: self.constant(term.leaf) for term in layer.epilogue.leaves(np.ndarray)}
 
@@ -219,10 +217,8 @@ class Call:
     def each_vector(self) -> Iterator[Int]:
         """The offset of each vector of channels in this call's blocks."""
         offsets = self.vector_offsets()
-        step, first, stop = self.lanes * FLOAT_BYTES, 0, len(offsets)
-        if not self.narrow_output:  # Rounding needs whole pixels.
-            self.blocks, first, stop = len(offsets), self.first_block, self.block_stop
-        for offset in loop(first * step, stop * step, step) if offsets[1:] else offsets:
+        self.blocks, step = len(offsets), self.lanes * FLOAT_BYTES
+        for offset in loop(self.first_block * step, self.block_stop * step, step) if offsets[1:] else offsets:
             yield offset if offsets[-1] % step == 0 else at_most(offset, offsets[-1])
 
     def each_row(self) -> Iterator[tuple[Int, Int, Int]]:

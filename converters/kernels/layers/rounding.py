@@ -35,11 +35,10 @@ from converters.kernels.language import (
     store,
     when,
 )
-from converters.kernels.layers.layer import Call, Layer
+from converters.kernels.layers.layer import Call
 from converters.kernels.layers.product import Part
 from converters.kernels.layers.reductions import KINDS, each_piece
 from converters.kernels.layers.scaling import channel_magnitudes, divided, magnitudes
-from converters.runtime.instruction_sets import InstructionSet
 
 # Of the words of rows that go in step. For each: a number to note, and whether it must be rounded to half the size.
 Review = Callable[[Sequence[Int]], tuple[Value, Value]]
@@ -69,37 +68,28 @@ class Grid:
 
 def rounding_for(call: Call, matrices: np.ndarray, counts: Sequence[int], grid: Grid | None = None) -> Rounding | None:
     """`matrices` is [any, depth, columns], and a row comes in parts of `counts` floats. None if float32 is better."""
-    if not (per_word := integers_per_word(call.layer, call.target, call.precision, matrices, counts, grid)):
+    _, depth, columns = matrices.shape
+    if call.precision == "fp32" and not grid:
+        return None
+    if columns < call.target.lanes or min(counts) < 4 or depth > _MAX_DEPTH:
+        return None
+    if not np.isfinite(matrices).all():
+        return None
+    if call.layer.output.sizes[1:] == (1, 1) and matrices.size < _MIN_WEIGHTS_FOR_ONE_PIXEL:
+        return None
+    per_word = 4 if call.target.has_vnni and (grid or call.precision == "int8") else 2
+    if _cycles(call, counts, columns, per_word) > 0.8 * depth * ceiling(columns, call.target.lanes) / 2:
         return None
     if grid:
         return _OnGrid(call, matrices, counts, per_word, grid)
     return (_Int8 if per_word == 4 else _Int16)(call, matrices, counts, per_word)
 
 
-def integers_per_word(
-    layer: Layer, target: InstructionSet, precision: str, matrices: np.ndarray, counts: Sequence[int], grid: Grid | None
-) -> int:
-    """0 if float32 is better."""
-    _, depth, columns = matrices.shape
-    if precision == "fp32" and not grid:
-        return 0
-    if columns < target.lanes or min(counts) < 4 or depth > _MAX_DEPTH:
-        return 0
-    if not np.isfinite(matrices).all():
-        return 0
-    if layer.output.sizes[1:] == (1, 1) and matrices.size < _MIN_WEIGHTS_FOR_ONE_PIXEL:
-        return 0
-    per_word = 4 if target.has_vnni and (grid or precision == "int8") else 2
-    if _cycles(target, counts, columns, per_word) > 0.8 * depth * ceiling(columns, target.lanes) / 2:
-        return 0
-    return per_word
-
-
-def _cycles(target: InstructionSet, counts: Sequence[int], columns: int, per_word: int) -> float:
+def _cycles(call: Call, counts: Sequence[int], columns: int, per_word: int) -> float:
     """For one row, roughly."""
-    lengths, vectors = [ceiling(count, per_word) for count in counts], ceiling(columns, target.lanes)
-    pieces = sum(ceiling(length, _width(length, target.lanes)) for length in lengths) * per_word
-    product = sum(lengths) * vectors * (0.5 if target.has_vnni else 0.65)
+    lengths, vectors = [ceiling(count, per_word) for count in counts], ceiling(columns, call.target.lanes)
+    pieces = sum(ceiling(length, _width(length, call.target.lanes)) for length in lengths) * per_word
+    product = sum(lengths) * vectors * (0.5 if call.target.has_vnni else 0.65)
     return product + _ROW_CYCLES + pieces * _VECTOR_CYCLES + vectors * _RESULT_CYCLES
 
 
@@ -111,7 +101,7 @@ class Rounding:
 
     def __init__(self, call: Call, matrices: np.ndarray, counts: Sequence[int], per_word: int) -> None:
         self._call, self._counts, self._per_word = call, counts, per_word
-        self.cycles = _cycles(call.target, counts, matrices.shape[2], per_word)
+        self.cycles = _cycles(call, counts, matrices.shape[2], per_word)
         self._firsts = list(itertools.accumulate(counts, initial=0))
         self.arithmetic = Integers(call.target, self._per_word)
         call.precision_used = self.NAME

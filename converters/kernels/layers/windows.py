@@ -52,7 +52,6 @@ class Window(Layer):
         # For each row: its window's first row inside the image, its last, their addresses, and the results' addresses.
         note_bytes = (2 + rows.size + 1 + len(call.epilogue_reads)) * WORD_BYTES
         notes = stack(_ROWS_TOGETHER * note_bytes)
-        narrow = call.narrow_output(_ROWS_TOGETHER, span) if call.narrow_output else None
         for first_row in loop(call.first_row, call.row_stop, _ROWS_TOGETHER):
             count = at_most(call.row_stop - first_row, _ROWS_TOGETHER)
             for index in loop(0, count):
@@ -63,13 +62,8 @@ class Window(Layer):
                 for is_plain in either(is_inside & (wanted >= span)):
                     edge = None if is_plain else _Edge(source.width, wanted, zeros)
                     for offset in call.each_vector():
-                        for index in loop(0, count):
-                            targets = [narrow.address(index, pixel) for pixel in range(span)] if narrow else None
-                            self._write_span(call, span, notes + index * note_bytes, x, offset, edge, targets)
-                if narrow:
-                    for index in loop(0, count):
-                        row = load_word(notes + index * note_bytes + 2 * WORD_BYTES)
-                        narrow.write(index, at_most(span, wanted), row + x * self.output.pixel_bytes)
+                        for note in loop(notes, notes + count * note_bytes, note_bytes):
+                            self._write_span(call, span, note, x, offset, edge)
 
     def _note_row(self, call: Call, row: Int, note: Int) -> None:
         source, rows = call[self.sources[0]], self.sources[0].rows
@@ -83,10 +77,7 @@ class Window(Layer):
             start = source.row(image * source.height + top + tap_row * rows.dilation)
             store(note + (2 + len(results) + tap_row) * WORD_BYTES, start)
 
-    def _write_span(
-        self, call: Call, span: int, note: Int, x: Int, offset: Int, edge: _Edge | None, targets: list[Int] | None
-    ) -> None:
-        """With `targets`, its results go there in place of the output."""
+    def _write_span(self, call: Call, span: int, note: Int, x: Int, offset: Int, edge: _Edge | None) -> None:
         columns, pitch = self.columns, self.sources[0].tensor.pixel_bytes
         readers: dict[int, list[tuple[int, int]]] = {}  # For each column, the results and the taps that read it.
         for result, tap in np.ndindex(span, columns.size):
@@ -111,9 +102,7 @@ class Window(Layer):
                 seen = (
                     columns.size if edge is None else at_most(column + columns.size, edge.width) - at_least(column, 0)
                 )
-                output, *operands = call.moved(addresses, index)
-                result = self._result(total.value, seen, stop - first)
-                call.store_result(result, [targets[index] if targets else output, *operands], offset)
+                call.store_result(self._result(total.value, seen, stop - first), call.moved(addresses, index), offset)
 
     def _span(self, call: Call) -> int:
         width = likely(self.output.width)
