@@ -1,4 +1,4 @@
-"""python -m benchmarks.sweep [CORPUS] [--only PATTERN]
+"""python -m benchmarks.sweep [CORPUS] [--only PATTERN] [--gpu]
 
 Sweeps every row of the tests' differential tables, and every case of CORPUS, a folder or an archive. Prints each fault,
 then the counts. Exits with 1 if there is a fault.
@@ -15,6 +15,7 @@ import tempfile
 from pathlib import Path
 
 import predictor  # noqa: F401  (before ONNX Runtime, as it turns the telemetry off)
+from benchmarks.sweep import on_gpu
 from benchmarks.sweep.subjects import from_corpus, from_tables
 from benchmarks.sweep.verdicts import AGREES, FAULTS, sweep
 from converters.lowerings.registry import COMPLEX_LOWERINGS, LOWERINGS, VOUCHED
@@ -26,6 +27,7 @@ def main() -> None:
     parser.add_argument("corpus", nargs="?", type=Path)
     parser.add_argument("--only", action="append", metavar="PATTERN", help="as in 'pooling.*' or 'corpus.pool.*'")
     parser.add_argument("--verbose", action="store_true", help="print refusals and undefined answers too")
+    parser.add_argument("--gpu", action="store_true", help="compare a GPU with our CPU, in place of that with Paddle")
     args = parser.parse_args()
     counts: collections.Counter[str] = collections.Counter()
     uncovered = {*LOWERINGS, *COMPLEX_LOWERINGS, *VOUCHED}
@@ -39,7 +41,7 @@ def main() -> None:
         for subject in subjects:
             if not any(fnmatch.fnmatch(subject.name, pattern) for pattern in args.only or ["*"]):
                 continue
-            for finding in sweep(subject):
+            for finding in (on_gpu.sweep if args.gpu else sweep)(subject):
                 counts[finding.verdict] += 1
                 uncovered -= finding.operators
                 if finding.verdict in FAULTS or (args.verbose and finding.verdict != AGREES):

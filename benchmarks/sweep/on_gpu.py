@@ -15,11 +15,13 @@ from benchmarks.sweep.engines import Outcome, our_engine, outcomes
 from benchmarks.sweep.subjects import Subject
 from benchmarks.sweep.undefined import why_undefined
 from converters.converted import ConvertedModel
+from converters.errors import ChildDiedError
 from converters.options import ConversionOptions, Feeds, Target
 from converters.paddle_model.opening import open_model
 from converters.sources.finding import find_model
 from converters.stages.converting import convert_source
 from converters.stages.specialising import specialise
+from converters.worker.isolation import isolated
 from predictor.cancellation import Cancellation
 from predictor.engines.gpu.cuda import GpuEngine, require_gpu
 from predictor.settings import Settings
@@ -40,8 +42,18 @@ class Prepared:
     runs: dict[str, tuple[Feeds, Outcome]]  # By mutation.
 
 
+def sweep(subject: Subject) -> list[verdicts.Finding]:
+    """Each step has a child, since a bad access spoils CUDA for its whole process."""
+    if (prepared := isolated(prepare, subject)) is None:
+        return [verdicts.Finding(subject.name, frozenset(), "", verdicts.NO_MODEL)]
+    try:
+        return isolated(findings, prepared)
+    except ChildDiedError as error:
+        return [verdicts.Finding(subject.name, prepared.operators, "", verdicts.CRASHES, str(error))]
+
+
 def prepare(subject: Subject) -> Prepared | None:
-    """For a process of its own. None for a model that does not export or convert."""
+    """None for a model that does not export or convert."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     with tempfile.TemporaryDirectory() as folder:
         try:

@@ -89,3 +89,17 @@ def test_a_model_of_fixed_sizes_has_no_checks_on_them(tmp_path):
 
     graph = plain_graph(export(tmp_path, network, IMAGE, dynamic=()))
     assert not [node for node in graph if runtime.CHECK_MARK in (node.name or "")]
+
+
+def test_positions_past_their_table_are_refused_unless_there_are_none(tmp_path):
+    table = floats(5, 4)
+
+    def embedded(x):
+        positions = paddle.arange(paddle.shape(x)[1], dtype="int64").unsqueeze(0).expand(paddle.shape(x))
+        return F.embedding(positions, weight(table))
+
+    model = load(export(tmp_path, embedded, floats(2, 3), dynamic="all"))
+    np.testing.assert_array_equal(model.run([floats(2, 5)])[0], [table, table])
+    assert model.run([floats(0, 6)])[0].shape == (0, 6, 4)
+    with pytest.raises(RunError, match="an id is out of range"):
+        model.run([floats(2, 6)])
