@@ -9,9 +9,11 @@ from __future__ import annotations
 import collections
 import ctypes
 import threading
+import weakref
 
 import numpy as np
 
+from converters.runtime import forks
 from predictor.tensors import cuda_calls
 
 _WORTHWHILE_BYTES = range(2**18, 2**28 + 1)
@@ -20,11 +22,14 @@ _FOR_ANY_DEVICE = 1
 
 class _Block:
     def __init__(self, address: int, size: int, device: int) -> None:
-        self.address, self.size, self._device = address, size, device
+        self.address, self.size = address, size
+        weakref.finalize(self, _free, address, device).atexit = False
+        forks.protect(self)
 
-    def __del__(self) -> None:
-        with cuda_calls.using(self._device):
-            cuda_calls.runtime().cudaFreeHost(ctypes.c_void_p(self.address))
+
+def _free(address: int, device: int) -> None:
+    with cuda_calls.using(device):
+        cuda_calls.runtime().cudaFreeHost(ctypes.c_void_p(address))
 
 
 class _Loan:

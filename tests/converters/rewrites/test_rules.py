@@ -195,6 +195,11 @@ RULES = {
         [lambda x: conv(x, 6)],
         [lambda x: conv(x, 6, stride=2), lambda x: conv(x, 6, 3)],
     ),
+    "check_ids_on_the_host": (
+        [np.array([[1, 4, 0], [2, 2, 3]], "int32")],
+        [lambda ids: F.embedding(ids, weight(floats(5, 8)))],
+        [lambda ids: F.embedding(4 - ids, weight(floats(5, 8)))],
+    ),
     "drop_idle_expand": (
         TOKENS,
         [lambda x: F.tanh(x).expand([paddle.shape(x)[0], -1, 8])],
@@ -223,7 +228,7 @@ def test_every_rule_has_a_row():
 def test_rule(name, fires, index, tmp_path):
     inputs, *functions = RULES[name]
     target, dynamic = (
-        "gpu" if name in ("pointwise_conv_as_matmul", "fuse_attention") else "cpu",
+        "gpu" if name in ("pointwise_conv_as_matmul", "fuse_attention", "check_ids_on_the_host") else "cpu",
         (0,) if inputs is SIGNALS else None,
     )
     counts, _ = rewritten(tmp_path, functions[not fires][index], inputs, target, dynamic)
