@@ -43,14 +43,10 @@ def convert(source: PaddleSource, options: ConversionOptions, target: Target | N
     if not target.half and (lacking := installed.lacking_to_specialise(options, target)):
         if lower := _for_a_lower_instruction_set(entries, target):
             return lower
+        cause = f"the cache has no entry for {target}, and making one needs {lacking}. {_cure(source, target)}"
         if target.device == "gpu":
-            return _failed(
-                f"the cache has no entry for {target}, and making one needs {lacking}. {_cure(source, target)}"
-            )
-        entries.warn(
-            f"{source.name} runs on its portable graph, which is slower: the cache has no entry for {target}, "
-            f"and making one needs {lacking}. {_cure(source, target)}"
-        )
+            return _failed(cause)
+        entries.warn(f"{source.name} runs on its portable graph, which is slower: {cause}")
         return portable
     return entries.build(target, lambda: _specialise(portable, options, target))
 

@@ -109,7 +109,9 @@ def test_an_embeddings_check_survives_cudas_optimisers(tmp_path, monkeypatch, ca
     check = makers[gather.input[1]]
     assert (check.op_type, runtime.CHECK_MARK in check.name) == ("Reshape", True)
     assert ("MemcpyToHost" in [node.op_type for node in graph.node]) == bool(calls)
-    if not calls:  # The CPU checks, so the stand-in can show it.
+    if calls:
+        assert makers[check.input[1]].op_type == "MemcpyToHost"
+    else:  # The CPU checks, so the stand-in can show it.
         assert model.run([np.array([[1, 4]])])[0].shape == (1, 2, 200)
         with pytest.raises(RunError, match="an id is out of range"):
             model.run([np.array([[1, 5]])])
