@@ -44,10 +44,10 @@ def convert(source: PaddleSource, options: ConversionOptions, target: Target | N
         if lower := _for_a_lower_instruction_set(entries, target):
             return lower
         cause = f"the cache has no entry for {target}, and making one needs {lacking}. {_cure(source, target)}"
-        if target.device == "gpu":
+        if (plain := portable if target.device == "cpu" else entries.load(REPAIRED_FOR_CUDA)) is None:
             return _failed(cause)
         entries.warn(f"{source.name} runs on its portable graph, which is slower: {cause}")
-        return portable
+        return plain
     return entries.build(target, lambda: _specialise(portable, options, target))
 
 
@@ -60,8 +60,11 @@ def specialise_onnx(source: OnnxSource, options: ConversionOptions, target: Targ
     if specialised := entries.load(target):
         return specialised
     if lacking := installed.lacking_to_specialise(options, target):
-        as_it_is = ConvertedModel(ConversionReport(rewrite_failure=f"they need {lacking}"))
-        return _for_a_lower_instruction_set(entries, target) or as_it_is
+        if lower := _for_a_lower_instruction_set(entries, target):
+            return lower
+        repaired = entries.load(REPAIRED_FOR_CUDA) if target.device == "gpu" else None
+        report = ConversionReport(rewrite_failure=f"they need {lacking}")
+        return replace(repaired, report=report) if repaired else ConvertedModel(report)
     return entries.build(target, lambda: _specialise(source, options, target))
 
 
@@ -74,7 +77,7 @@ def fill_cache(
     if isinstance(source, OnnxSource):
         portable = source
         if not options.rewrite:
-            targets = [REPAIRED_FOR_CUDA for target in targets if target.device == "gpu"]
+            targets = [target for target in targets if target.only_repairs]
     else:
         portable = entries.build(None, lambda: _convert(source, options))
         if samples and portable.report and (revised := _revised_by(samples, portable.report, source, options)):
@@ -152,6 +155,8 @@ def _cure(source: PaddleSource, target: Target | None = None) -> str:
     if source.in_memory:
         return "A model given as bytes is never cached: write it as ONNX with `paddle-ort convert`, and load that."
     flags = ""
+    if target == Target("gpu"):  # Without our kernels, which no flag asks for.
+        return "Call `warm_cache()` on the same config in a full install, and put its cache in PADDLE_ORT_CACHE."
     if target and target.device == "gpu":
         flags = " --device gpu"
     elif target and target.precisions != FLOAT32:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 import tempfile
 from dataclasses import dataclass
@@ -16,10 +15,8 @@ from benchmarks.sweep.subjects import Subject
 from benchmarks.sweep.undefined import why_undefined
 from converters.converted import ConvertedModel
 from converters.errors import ChildDiedError
-from converters.options import ConversionOptions, Feeds, Target
+from converters.options import Feeds, Target
 from converters.paddle_model.opening import open_model
-from converters.sources.finding import find_model
-from converters.stages.converting import convert_source
 from converters.stages.specialising import specialise
 from converters.worker.isolation import isolated
 from predictor.cancellation import Cancellation
@@ -54,17 +51,13 @@ def sweep(subject: Subject) -> list[verdicts.Finding]:
 
 def prepare(subject: Subject) -> Prepared | None:
     """None for a model that does not export or convert."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            source = find_model(subject.save(Path(folder)))
-        except Exception:
+        if isinstance(made := verdicts.exported_and_converted(subject, Path(folder)), str):
             return None
-        if not (portable := convert_source(source, options := ConversionOptions(verify=False))).report:
-            return None
+        source, portable = made
         with open_model(source) as paddle_model:
             operators, cases = verdicts.operators_and_mutations(subject, paddle_model)
-    if isinstance(model := specialise(portable, options, Target("gpu")), str):
+    if isinstance(model := specialise(portable, verdicts.UNVERIFIED, Target("gpu")), str):
         raise RuntimeError(f"{subject.name}: {model}")
     runs = zip(cases.items(), outcomes(our_engine(portable), list(cases.values())))
     kept = {name: (feeds, outcome) for (name, feeds), outcome in runs if _can_judge(outcome)}

@@ -18,12 +18,14 @@ from benchmarks.sweep.mutations import mutations
 from benchmarks.sweep.subjects import Subject
 from benchmarks.sweep.undefined import why_undefined
 from converters import runtime
+from converters.converted import ConvertedModel
 from converters.lowerings.registry import LOWERINGS
 from converters.options import ConversionOptions, Feeds
 from converters.paddle_model import native
 from converters.paddle_model.opening import PaddleModel, open_model
 from converters.paddle_model.program import parse_program
 from converters.repairs import repair
+from converters.sources.files import PaddleSource
 from converters.sources.finding import find_model
 from converters.stages.converting import convert_source
 from converters.stages.specialising import specialise
@@ -36,6 +38,7 @@ UNDEFINED, NO_MODEL = "undefined in Paddle", "does not export or convert"
 CRASHES, HANGS, ANSWERS, DIFFERS = "crashes", "hangs", "answers where Paddle raises", "another value"
 UNCHECKED = "raises only on a CPU"
 FAULTS = (CRASHES, HANGS, ANSWERS, DIFFERS, UNCHECKED)
+UNVERIFIED = ConversionOptions(verify=False)
 
 Choice = Callable[[list[str]], list[str]]  # Picks among the names of mutations.
 
@@ -80,17 +83,24 @@ def sweep(subject: Subject, most: int | None = None) -> list[Finding]:
     return kept + by_part
 
 
-def _sweep_whole(subject: Subject, choose: Choice) -> tuple[list[Finding], int]:
+def exported_and_converted(subject: Subject, folder: Path) -> tuple[PaddleSource, ConvertedModel] | str:
+    """The model and its portable graph, or why there is none. It silences the process, which must be a child."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+    try:
+        source = find_model(subject.save(folder))
+    except Exception as error:
+        return runtime.summary(error)
+    assert isinstance(source, PaddleSource)
+    portable = convert_source(source, UNVERIFIED)
+    return (source, portable) if portable.report else str(portable.report)
+
+
+def _sweep_whole(subject: Subject, choose: Choice) -> tuple[list[Finding], int]:
     with tempfile.TemporaryDirectory() as folder:
-        try:
-            source = find_model(subject.save(Path(folder)))
-        except Exception as error:
-            return [Finding(subject.name, frozenset(), "", NO_MODEL, runtime.summary(error))], 0
-        converted = convert_source(source, options := ConversionOptions(verify=False))
-        if not converted.report:
-            return [Finding(subject.name, frozenset(), "", NO_MODEL, str(converted.report))], 0
-        if isinstance(converted := specialise(converted, options, Settings().target), str):
+        if isinstance(made := exported_and_converted(subject, Path(folder)), str):
+            return [Finding(subject.name, frozenset(), "", NO_MODEL, made)], 0
+        source, portable = made
+        if isinstance(converted := specialise(portable, UNVERIFIED, Settings().target), str):
             return [Finding(subject.name, frozenset(), "", NO_MODEL, converted)], 0
         with open_model(source) as model:
             return _sweep_model(subject, model, our_engine(converted), choose)

@@ -11,7 +11,7 @@ from converters.cache_folders import cache_root, share
 from converters.conversion import fill_cache
 from converters.converted import ConvertedModel
 from converters.errors import CacheWarning, ConversionError
-from converters.options import Feeds, Target
+from converters.options import REPAIRED_FOR_CUDA, Feeds, Target
 from converters.runtime.instruction_sets import INSTRUCTION_SETS
 from converters.sources.files import OnnxSource, PaddleSource, Source
 from predictor.engines.onnx_runtime import OrtEngine, explaining_failures
@@ -54,8 +54,10 @@ def _targets(settings: Settings, names: Sequence[str]) -> list[Target]:
     # Whatever this environment's own limit is, the cache is for others.
     if not (target := replace(settings, kernels=next(iter(INSTRUCTION_SETS))).target):
         return []
-    if target.device == "gpu":
+    if target.only_repairs:
         return [target]
+    if target.device == "gpu":  # TensorRT takes the second, and other GPU settings fall back on it.
+        return [target, REPAIRED_FOR_CUDA]
     return [replace(target, instruction_set=name) for name in names or INSTRUCTION_SETS]
 
 

@@ -1,5 +1,6 @@
 import json
 import sys
+import warnings
 
 import pytest
 
@@ -9,7 +10,7 @@ from predictor.cli import main
 @pytest.fixture
 def cli(monkeypatch, capsys, tmp_path):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("warnings.showwarning", None)
+    monkeypatch.setattr("warnings.showwarning", warnings.showwarning)
 
     def call(*args, status=0):
         monkeypatch.setattr(sys, "argv", ["paddle-ort", *map(str, args)])

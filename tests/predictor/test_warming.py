@@ -10,9 +10,11 @@ import numpy as np
 import paddle
 import pytest
 
-from converters import installed
+from converters import conversion, installed
 from converters.cache import keys
+from converters.options import REPAIRED_FOR_CUDA, ConversionOptions, Target
 from converters.runtime.instruction_sets import INSTRUCTION_SETS, best_instruction_set
+from converters.sources.finding import find_model
 from converters.worker import jobs
 from predictor import AnalysisConfig, CacheWarning, ConversionError, create_predictor
 from tests.models import dense_answer, load
@@ -40,11 +42,11 @@ def cache(warmed, cache_folder):
 def go_slim(monkeypatch):
     """Leaves what a runtime-only install has. It has its own NumPy."""
 
-    def strip(**versions):
+    def strip(without=(), **versions):
         full = keys.installed_versions(None)
         slim = {name: full[name] for name in ("paddle-ort build", "ONNX Runtime")} | {"numpy": "2.99"} | versions
         monkeypatch.setattr(keys, "installed_versions", lambda _: slim)
-        monkeypatch.setattr(installed, "_absent", lambda *names: sorted({*names} & {"paddle", "llvmlite"}))
+        monkeypatch.setattr(installed, "_absent", lambda *names: sorted({*names} & {"paddle", "llvmlite", *without}))
 
     return strip
 
@@ -79,6 +81,22 @@ def test_without_its_own_entry_a_processor_takes_a_lower_one_or_is_told(dense, c
     assert kernels_of(dense) == "avx2"
     with pytest.warns(CacheWarning, match="needs llvmlite. Run `paddle-ort cache warm .* --precision int16`"):
         assert kernels_of(dense, ("set_cpu_precision", "int16")) is None
+
+
+@pytest.mark.parametrize("as_onnx", [False, True])
+def test_a_cache_for_the_gpu_serves_tensorrt_and_other_settings(tmp_path, cache_folder, go_slim, cli, as_onnx):
+    export(path := tmp_path / "model", paddle.matmul, floats(3, 1, 2, 4), floats(3, 4, 7), dynamic=())
+    if as_onnx:
+        cli("convert", path, "--output", path := tmp_path / "model.onnx", "--json")
+    cli("cache", "warm", path, "--device", "gpu", "--json")
+    go_slim(without=["onnx"])
+    stage = conversion.specialise_onnx if as_onnx else conversion.convert
+    with warnings.catch_warnings(record=True) as caught, jobs.reporting_progress(pytest.fail):
+        for target in (Target("gpu", "cuda"), REPAIRED_FOR_CUDA, Target("gpu")):
+            assert not caught
+            model = stage(find_model(path), ConversionOptions(), target)
+            assert model.is_cache_hit and b"Expand" in bytes(model.graph)
+    assert model.report.rewrite_failure == "they need onnx" if as_onnx else "warm_cache()" in str(caught[0].message)
 
 
 @pytest.mark.parametrize(

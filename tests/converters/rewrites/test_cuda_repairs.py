@@ -95,7 +95,7 @@ def test_a_paddle_model_never_reaches_cuda_unrepaired(tmp_path, monkeypatch):
     monkeypatch.setattr(conversion, "run_job", lambda *_: "it crashed again")
     assert "safe for CUDA" in conversion.convert(source, ConversionOptions(), Target("gpu", "cuda")).report.failure
     monkeypatch.setattr(installed, "lacking_to_specialise", lambda *_: "onnx")
-    assert "--device gpu" in conversion.convert(source, options, Target("gpu")).report.failure
+    assert "--device gpu" in conversion.convert(source, options, Target("gpu", "cuda")).report.failure
 
 
 def as_unstable(graph):
