@@ -22,7 +22,6 @@ namespace {
 constexpr int kDevices = 2, kNone = -1, kPageable = -2;
 constexpr size_t kMemory = 16ul << 30, kAlignment = 512;
 enum Status { kSuccess = 0, kNotWhileCapturing = 900 };
-enum Direction { kHostToDevice = 1, kDeviceToHost = 2 };
 
 using Work = std::function<void()>;
 using Queue = std::vector<Work>;
@@ -94,7 +93,8 @@ int device_of(const void* address) {
   return block->second.device;
 }
 
-bool is_pinned(const void* address) { return device_of(address) == kNone; }
+bool is_pageable(const void* address) { return device_of(address) == kPageable; }
+bool is_on_host(const void* address) { return device_of(address) < 0; }
 
 int allocate(void** address, size_t bytes, bool on_device) {
   LOCKED;
@@ -271,22 +271,23 @@ int cudaMemsetAsync(void* target, int value, size_t bytes, Stream* stream) {
   return enqueue(stream, [=] { memset(target, value, bytes); });
 }
 int cudaMemset(void* target, int value, size_t bytes) { return cudaMemsetAsync(target, value, bytes, nullptr); }
-int cudaMemcpyAsync(void* target, const void* source, size_t bytes, int direction, Stream* stream) {
+// The addresses decide a copy's direction, which a caller may leave open.
+int cudaMemcpyAsync(void* target, const void* source, size_t bytes, int, Stream* stream) {
   LOCKED;
   numbers["copies"]++;
-  if (direction == kHostToDevice && !is_pinned(source) && !resolved(stream)->captured) {
+  if (is_pageable(source) && !is_on_host(target) && !resolved(stream)->captured) {
     std::string staged((const char*)source, bytes);  // Pageable memory is read at once, and arrives later.
     return enqueue(stream, [=] { memcpy(target, staged.data(), bytes); });
   }
   enqueue(stream, [=] { memmove(target, source, bytes); });
-  if (direction == kDeviceToHost && !is_pinned(target)) finish(resolved(stream));
+  if (is_pageable(target)) finish(resolved(stream));
   return kSuccess;
 }
 int cudaMemcpy(void* target, const void* source, size_t bytes, int direction) {
   LOCKED;
   if (disturbs_capture()) return kNotWhileCapturing;
   cudaMemcpyAsync(target, source, bytes, direction, nullptr);
-  if (direction == kDeviceToHost || is_pinned(source)) finish(resolved(nullptr));
+  if (is_on_host(target) || device_of(source) == kNone) finish(resolved(nullptr));
   return kSuccess;
 }
 

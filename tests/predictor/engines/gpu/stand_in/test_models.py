@@ -136,3 +136,8 @@ def test_a_sort_of_any_length_loads(tmp_path):
 def test_an_empty_axis_is_summed(tmp_path, calls):
     export(tmp_path, lambda x: x.sum(1), floats(2, 4), dynamic=(1,))
     np.testing.assert_array_equal(load(tmp_path, GPU, *calls).run([floats(2, 0)])[0], [0, 0])
+
+
+def test_a_divisor_is_on_the_device_before_its_kernel_reads_it_back(tmp_path):
+    export(tmp_path, lambda x: x % 3, np.arange(4))
+    assert load(tmp_path, GPU).run([np.arange(4)])[0].shape == (4,)
