@@ -86,7 +86,9 @@ def speed(case: models.Case, seconds: float, scratch: Path) -> list[str]:
         options = {"provider": CUDA, "provider_options": {"use_tf32": tf32}}
         field.append(process.Contender(f"tf32={tf32}", "OnnxRuntime", plain, options, PEERS))
     field.append(process.paddle_settings(source)[-1])
-    *results, _ = race.race(field, case.inputs(folder), available_cores(), seconds, untimed=[race.REFERENCE])
+    inputs = case.inputs(folder)
+    turns = 8 if len(inputs) == 1 else 1  # Stock ONNX Runtime can take half a second to plan each shape.
+    *results, _ = race.race(field, inputs, available_cores(), seconds, untimed=[race.REFERENCE], turns=turns)
     if failures := [item.failure for item in results if item.failure]:
         return [case.label, failures[0], *[""] * (len(COLUMNS) - 2)]
     times = [f"{item.median_ms:.3g}" + "*" * bool(item.difference) for item in results]

@@ -19,6 +19,7 @@ Buffer = bytes | bytearray | memoryview
 SIGNATURE_KEY = "paddle_ort.signature"
 SIGNATURE_FORMAT = 1
 ROWS_KEY = "paddle_ort.keeps_rows_apart"  # "true" if each row of every output depends only on that row of the inputs.
+OVERLAP_KEY = "paddle_ort.runs_may_overlap"  # "true" if clones need not take turns on a GPU.
 EXACT_INTEGERS = "exact integers"  # The precision of a layer that its makers quantised.
 ALIGNMENT = 64  # Of each tensor in `weights`.
 _SMALL_BYTES = 24 * 2**20

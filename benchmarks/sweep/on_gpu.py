@@ -81,8 +81,10 @@ def findings(prepared: Prepared) -> list[verdicts.Finding]:
                 got = Outcome([np.asarray(on_host(output)) for output in engine.run(feeds, None, cancellation)])
         except RuntimeError as error:
             got = Outcome(error=str(error))
+        if want.outputs:  # The graph's last outputs may be LoD, which the engine attaches to the others.
+            want = Outcome(want.outputs[: len(engine.outputs)])
         verdict, detail = verdicts.judge(got, want, prepared.operators)
-        if verdict == verdicts.DIFFERS and (reason := why_undefined(prepared.operators, mutation, detail)):
+        if verdict == verdicts.DIFFERS and (reason := why_undefined(prepared.operators, mutation, detail, True)):
             verdict, detail = verdicts.UNDEFINED, reason
         found.append(verdicts.Finding(prepared.name, prepared.operators, mutation, verdict, detail))
     return found

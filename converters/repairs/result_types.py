@@ -14,7 +14,8 @@ _FLOAT_FOR_INTEGERS = ("exp", "expm1", "log", "log2", "log10", "log1p")
 # Paddle's shape inference for these does arithmetic on the -1 of an unknown size, and can arrive at a plausible one.
 _MISCOUNTING = (
     "diag", "diag_embed", "diagonal", "fold", "unfold", "frame", "overlap_add", "pixel_shuffle", "pixel_unshuffle",
-    "repeat_interleave", "kron", "unpool", "unpool3d", "fft_r2c",
+    "repeat_interleave", "kron", "unpool", "unpool3d", "fft_r2c", "conv2d_transpose", "conv3d_transpose",
+    "depthwise_conv2d_transpose",
 )  # fmt: skip
 # How many leading results have as many rows as the data decides. Some are saved with the most that there can be.
 _SELECTING = {

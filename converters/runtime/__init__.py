@@ -75,6 +75,7 @@ def summary(error: Exception) -> str:
         return "in {}, {}".format(*checks[-1])
     text = str(error).rpartition("Error Message Summary:")[2]
     text = re.sub(r"\[ONNXRuntimeError\] : \d+ : \w+ :", "", text)
+    text = re.sub(r"(?:/\S+cuda_call\.cc:\d+.*?)?(CU\w+ failure .*?) ; GPU=.*", r"\1", text, flags=re.DOTALL)
     text = re.sub(r"\(at /\S+\)|\[Hint:.*|-{5,}|/\S+\.(?:cc|h):\d+.*?\) (?=[\w(])", "", text)
     return " ".join(text.split())[:400]
 

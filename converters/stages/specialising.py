@@ -5,16 +5,19 @@ from __future__ import annotations
 import collections
 import copy
 import gc
+import json
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
+import onnx_ir as ir
 
 from converters import runtime
-from converters.converted import ConvertedModel
+from converters.converted import OVERLAP_KEY, ConvertedModel
 from converters.graph import graphs, onnx_files
 from converters.graph.builder import Builder
+from converters.graph.cuda_overlap import runs_may_overlap
 from converters.graph.nodes import OPSET, placeholder
 from converters.graph.packing import pack
 from converters.kernels.compiler import compile_regions
@@ -73,8 +76,13 @@ def _repaired(source: ConvertedModel | OnnxSource, options: ConversionOptions) -
     opset = model.opset_imports.get("", OPSET)
     if not repair_for_cuda(model.graph, opset) and is_onnx:
         return ConvertedModel(portable.report)
+    _mark_overlap(model)
     graphs.finish(model.graph, opset)
     return pack(model, portable.report)
+
+
+def _mark_overlap(model: ir.Model) -> None:
+    model.metadata_props[OVERLAP_KEY] = json.dumps(runs_may_overlap(model.graph))
 
 
 @dataclass(frozen=True)
@@ -159,6 +167,7 @@ class _Specialisation:
         )
         if target.device == "gpu":
             repair_for_cuda(graph)
+            _mark_overlap(model)
         graphs.finish(graph)
         return replace(pack(model, report), kernels=kernels)
 

@@ -89,8 +89,10 @@ class DeviceArray:
 
 
 Feed = np.ndarray | DeviceArray
+Places = dict[str, Device]  # Where a session reads each input, or makes each output.
 _HOST = Device()
-_places: weakref.WeakKeyDictionary[ort.InferenceSession, dict[str, Device]] = weakref.WeakKeyDictionary()
+_of_inputs: weakref.WeakKeyDictionary[ort.InferenceSession, Places] = weakref.WeakKeyDictionary()
+_of_outputs: weakref.WeakKeyDictionary[ort.InferenceSession, Places] = weakref.WeakKeyDictionary()
 
 
 def run_bound(
@@ -104,6 +106,7 @@ def run_bound(
     """The results are on `device`, which must be in use. `stream` is the one that the session was opened on, if any.
 
     Each input is first put where the session reads it, since a binding would copy it on some other run's stream.
+    A result that the CPU makes is moved only afterwards, since a binding could put it over what a kernel still reads.
     `run_with_ortvaluevector` copies rightly, but it also copies `options`, and so never sees a cancellation.
     """
     # These are the C++ objects. The public wrappers around them cost more than a small model's kernels.
@@ -113,21 +116,33 @@ def run_bound(
         binding.bind_ortvalue_input(name, value._get_c_value())
     if not feeds.keys() <= places.keys():  # The session does not say where it reads an input that has a default.
         binding.synchronize_inputs()
+    sources = _output_places(session)
     for name in names:  # Unallocated, so that no run writes over the results of the one before.
-        binding.bind_output(name, _as_ort_device(device))
+        binding.bind_output(name, _as_ort_device(sources[name]))
     session._sess.run_with_iobinding(binding, options)
     # By position, the values do not keep the binding and its inputs alive.
-    results = binding.get_outputs()
-    return [DeviceArray(ort.OrtValue(results[index]), device) for index in range(len(names))]
+    made = binding.get_outputs()
+    results = [DeviceArray(ort.OrtValue(made[index]), sources[name]) for index, name in enumerate(names)]
+    return [x if x.device == device else DeviceArray(_copied(x, session, device), device) for x in results]
 
 
-def input_places(session: ort.InferenceSession) -> dict[str, Device]:
-    if (places := _places.get(session)) is None:
-        places = _places[session] = {
-            declared.name: Device("cuda", memory.device_id) if memory.name == "Cuda" else _HOST
-            for declared, memory in zip(session.get_inputs(), session.get_input_memory_infos())
-        }
-    return places
+def input_places(session: ort.InferenceSession) -> Places:
+    if session not in _of_inputs:
+        _of_inputs[session] = _places(session.get_inputs(), session.get_input_memory_infos())
+    return _of_inputs[session]
+
+
+def _output_places(session: ort.InferenceSession) -> Places:
+    if session not in _of_outputs:
+        _of_outputs[session] = _places(session.get_outputs(), session.get_output_memory_infos())
+    return _of_outputs[session]
+
+
+def _places(declared: Sequence[ort.NodeArg], memories: Sequence[ort.OrtMemoryInfo]) -> Places:
+    return {
+        item.name: Device("cuda", memory.device_id) if memory.name == "Cuda" else _HOST
+        for item, memory in zip(declared, memories)
+    }
 
 
 @functools.cache

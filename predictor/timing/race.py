@@ -20,7 +20,6 @@ from predictor.timing.busy import warning_if_busy
 from predictor.timing.process import Contender, EngineFailed, EngineProcess
 
 REFERENCE = "Paddle, no passes"
-_TURNS = 8
 
 
 @dataclass
@@ -55,6 +54,7 @@ def race(
     workers: Sequence[int] = (),
     progress: Callable[[str], None] = lambda _: None,
     untimed: Collection[str] = (),
+    turns: int = 8,
 ) -> list[Result]:
     """Each engine runs for about `seconds`, but the `untimed` only give their answers.
 
@@ -74,8 +74,8 @@ def race(
             _check_outputs(engines, results, Path(folder))
             progress("timing")
             timed = {name: engine for name, engine in engines.items() if name not in untimed}
-            for name, turns in _take_turns(timed, results, "latencies", seconds / _TURNS).items():
-                levels = np.percentile(np.concatenate(turns), [50, 90, 99]) * 1000
+            for name, times in _take_turns(timed, results, turns, "latencies", seconds / turns).items():
+                levels = np.percentile(np.concatenate(times), [50, 90, 99]) * 1000
                 results[name].latency_ms = dict(zip(("p50", "p90", "p99"), levels.tolist()))
                 results[name].peak_mb = engines[name].peak_bytes() / 2**20
         working = [item for item in contenders if workers and not results[item.name].failure]
@@ -83,7 +83,7 @@ def race(
         with _started(working, cloned, 1, path, progress) as engines:
             for count in workers:
                 progress(f"timing {count} workers")
-                for name, rates in _take_turns(engines, cloned, "throughput", count, seconds / _TURNS).items():
+                for name, rates in _take_turns(engines, cloned, turns, "throughput", count, seconds / turns).items():
                     results[name].throughput[count] = float(np.median(rates))
     return [replace(result, clone_failure=cloned[name].failure) for name, result in results.items()]
 
@@ -140,14 +140,16 @@ def _check_outputs(engines: dict[str, EngineProcess], results: dict[str, Result]
             results[name].difference = f"{len(outputs[name])} outputs instead of {len(reference)}"
 
 
-def _take_turns(engines: dict[str, EngineProcess], results: dict[str, Result], *command: object) -> dict[str, list]:
+def _take_turns(
+    engines: dict[str, EngineProcess], results: dict[str, Result], turns: int, *command: object
+) -> dict[str, list]:
     replies: dict[str, list] = {name: [] for name in engines}
-    for _ in range(_TURNS):
+    for _ in range(turns):
         for name, engine in engines.items():
             if not results[name].failure:
                 with _recording_failure(results[name]):
                     replies[name].append(engine.call(*command))
-    return {name: turns for name, turns in replies.items() if not results[name].failure}
+    return {name: own for name, own in replies.items() if not results[name].failure}
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from typing import Any
 
 import onnxruntime as ort
 
-from converters.converted import ConvertedModel, is_marked_rows_apart
+from converters.converted import OVERLAP_KEY, ConvertedModel, is_marked_rows_apart
 from predictor.cancellation import Cancellation, raise_if_cancelled
 from predictor.engines.gpu import driver, tensorrt
 from predictor.engines.gpu.conv_search import ShapeWatcher, expected_seconds
@@ -48,9 +48,6 @@ class GpuEngine(OrtEngine):
         gpu = settings.gpu
         self.device, self._stream = Device("cuda", gpu.device_id), users_stream(settings)
         self._tensorrt = tensorrt.TensorRt(model, settings) if tensorrt.is_wanted(settings) else None
-        # On a user's stream all runs share one cuDNN and one cuBLAS handle, and neither is thread-safe.
-        # TensorRT's arena hands one run's memory to the next without regard to their streams.
-        self._one_at_a_time = threading.Lock() if self._stream or self._tensorrt else None
         # A limit holds for each session, so a second one would pass it.
         may_open_more = not gpu.memory_limit and not self._tensorrt
         self._conv_search = "heuristic" if gpu.conv_search == "auto" else gpu.conv_search
@@ -59,6 +56,7 @@ class GpuEngine(OrtEngine):
             self._loaded = LoadedKernels(model.kernels.ptx, gpu.device_id)
             self.fixed_control = self._loaded.words
         super().__init__(model, settings)
+        self._one_at_a_time = None if self._runs_may_overlap() else threading.Lock()
         dtypes = [spec.dtype for spec in self.inputs + self.outputs]
         self._is_bindable = all(dtype is not None and dtype.kind not in "Oc" for dtype in dtypes)
         if gpu.graphs and may_open_more and self._may_replay():
@@ -85,7 +83,7 @@ class GpuEngine(OrtEngine):
             return super().shrink(budget, evacuate)
         if self._replayer:
             self._replayer.drop()
-        with self._turn(ort.RunOptions()):
+        with self._turn(ort.RunOptions()), self.device.in_use():
             release_arena(self.session, f"gpu:{self.device.index}")
         self._free_at_rest = free_bytes(self.device.index)
         return max(0, self._free_at_rest - before) + super().shrink(budget, evacuate)
@@ -98,6 +96,13 @@ class GpuEngine(OrtEngine):
                 session = open_on_gpu(self._model, self._settings, self._conv_search)
         self._free_at_rest = free_bytes(self.device.index)
         return session
+
+    def _runs_may_overlap(self) -> bool:
+        if self._stream:  # All runs then share one cuDNN and one cuBLAS handle, and neither is thread-safe.
+            return False
+        if self._tensorrt:  # Its arena hands one run's memory to the next without regard to their streams.
+            return False
+        return self.metadata.custom_metadata_map.get(OVERLAP_KEY) == "true"
 
     def _may_replay(self) -> bool:
         if self._stream or not self._is_bindable or self._settings.profile_prefix is not None:
@@ -118,18 +123,18 @@ class GpuEngine(OrtEngine):
         while lock and not lock.acquire(timeout=_POLL_SECONDS):
             raise_if_cancelled(options)
         try:
-            with self.device.in_use():
-                yield
+            yield
         finally:
             if lock:
                 lock.release()
 
     def _compute(self, session: Any, feeds: dict[str, Any], names: list[str], options: Any) -> list[Any]:
         plain = functools.partial(self._run_plainly, feeds, names, options)
-        return self._replayer.run(session, feeds, names, options, plain) if self._replayer else plain()
+        with self._turn(options):
+            return self._replayer.run(session, feeds, names, options, plain) if self._replayer else plain()
 
     def _run_plainly(self, feeds: dict[str, Any], names: list[str], options: ort.RunOptions) -> list[Any]:
-        with self._turn(options):
+        with self.device.in_use():
             if self._tensorrt:
                 self._session = self._tensorrt.reopened_for(feeds, self._conv_search) or self.session
             if not self._is_bindable:

@@ -4,13 +4,17 @@ import paddle
 import pytest
 
 from converters import conversion, installed, runtime
+from converters.graph.cuda_overlap import runs_may_overlap
 from converters.graph.matching import try_rule
-from converters.options import ConversionOptions, Target
+from converters.options import REPAIRED_FOR_CUDA, ConversionOptions, Target
 from converters.rewrites.cuda_repairs import repair_for_cuda
 from converters.sources.files import OnnxSource
 from converters.sources.finding import find_model
+from converters.stages.converting import convert_source
+from converters.stages.specialising import specialise
 from tests.converters.kernels.harness import graph_of
-from tests.oracle import assert_same, export, floats, session_for
+from tests.converters.rewrites.cuda_traps import TRAPS
+from tests.oracle import assert_same, export, floats, paddle_outputs, session_for
 
 
 @pytest.mark.parametrize(
@@ -47,6 +51,53 @@ def operators(model):
 
 def answer(model, feeds):
     return runtime.open_session(model.graph, model.weights, runtime.quiet_options()).run(None, feeds)
+
+
+@pytest.mark.parametrize("name", TRAPS)
+def test_a_repair_keeps_paddles_answer(tmp_path, name):
+    added, function, *arrays = TRAPS[name]
+    export(tmp_path, function, *arrays, dynamic="all")
+    portable = convert_source(find_model(tmp_path), options := ConversionOptions(verify=False))
+    repaired = specialise(portable, options, REPAIRED_FOR_CUDA)
+    assert operators(repaired).count(added) > operators(portable).count(added)
+    feeds = {f"x{index}": array for index, array in enumerate(arrays)}
+    assert_same(answer(repaired, feeds), paddle_outputs(tmp_path, feeds))
+
+
+@pytest.mark.parametrize("reduction", ["max", "min"])
+def test_a_scatter_finds_no_nan_in_its_target(reduction):
+    def graph():
+        return graph_of(lambda g, x, y: g.ScatterElements(x, [0, 0, 1], y, reduction=reduction), [3], [3])
+
+    repair_for_cuda(repaired := graph())
+    (scatter,) = (node for node in repaired if node.op_type == "ScatterElements")
+    assert scatter.inputs[0].producer().op_type == "Where"
+    feeds = {"x0": np.float32([np.nan, 2, np.nan]), "x1": np.float32([4, 5, 6])}
+    assert_same(session_for(repaired).run(None, feeds), session_for(graph()).run(None, feeds))
+
+
+def test_a_recurrent_layer_checks_its_input_itself():
+    def layer(g, x):
+        return g.GRU(x, floats(1, 6, 4), floats(1, 6, 2), hidden_size=2)
+
+    repair_for_cuda(graph := graph_of(layer, [5, 1, "n"]))
+    assert session_for(graph).run(None, {"x0": floats(5, 1, 4)})[0].shape == (5, 1, 1, 2)
+    with pytest.raises(Exception, match="another size than its weights"):
+        session_for(graph).run(None, {"x0": floats(5, 1, 3)})
+
+
+@pytest.mark.parametrize(
+    ("network", "may_overlap"),
+    [
+        (lambda g, x: g.Softmax(x.transpose(1, 0) @ x + 1, axis=1), True),
+        (lambda g, x: g.Softmax(x, axis=0), False),
+        (lambda g, x: g.LogSoftmax(x.transpose(1, 0) + 1), False),
+        (lambda g, x: g.Einsum(x, x, equation="ab,cb->ac"), False),
+        (lambda g, x: g.SequenceAt(g.SequenceConstruct(x), np.int64(0)), False),
+    ],
+)
+def test_runs_overlap_only_if_every_kernel_names_its_stream(network, may_overlap):
+    assert runs_may_overlap(graph_of(network, [2, 3])) == may_overlap
 
 
 def onnx_source(opset, text):

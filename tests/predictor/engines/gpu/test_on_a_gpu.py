@@ -1,4 +1,5 @@
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import paddle
@@ -7,15 +8,12 @@ import pytest
 from predictor import OutOfMemoryError, PrecisionType, RunError
 from predictor.engines.gpu import driver
 from predictor.engines.gpu.tensorrt import TF32_VARIABLE
+from tests.converters.rewrites.cuda_traps import TRAPS
 from tests.models import dense_answer, load, through_handles, trained
 from tests.oracle import assert_same, export, floats, paddle_outputs, weight
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not driver.usable_devices(), reason="needs an NVIDIA GPU")]
 GPU = ("enable_use_gpu", 100, 0)
-CUDA_TRAPS = {
-    "batches of as many matrices": (paddle.matmul, floats(3, 1, 2, 4), floats(3, 4, 7)),
-    "ties in a long sort": (lambda x: paddle.argsort(x, stable=True), floats(2, 3000).round()),
-}
 
 
 def tensorrt():
@@ -47,11 +45,28 @@ def test_an_id_outside_the_table_is_refused(tmp_path, provider, bad):
     np.testing.assert_array_equal(model.run([np.array([[1, 4]])])[0][0], table[[1, 4]])
 
 
-@pytest.mark.parametrize("name", CUDA_TRAPS)
+@pytest.mark.parametrize("name", TRAPS)
 def test_what_cudas_own_kernels_get_wrong(tmp_path, name):
-    function, *inputs = CUDA_TRAPS[name]
+    _, function, *inputs = TRAPS[name]
     export(tmp_path, function, *inputs, dynamic="all")
     assert_same(load(tmp_path, GPU).run(inputs), paddle_outputs(tmp_path, {f"x{k}": x for k, x in enumerate(inputs)}))
+
+
+@pytest.mark.parametrize("kernels", [False, True])
+def test_clones_get_their_own_answers_from_kernels_that_name_no_stream(tmp_path, kernels):
+    def network(x):
+        return paddle.nn.functional.softmax(paddle.einsum("ab,cb,cd->ad", x, x, x) / 100, axis=0)
+
+    export(tmp_path, network, floats(300, 200))
+    model = load(tmp_path, GPU, ("enable_gpu_kernels", kernels))
+    inputs = [floats(300, 200, seed=seed) for seed in range(4)]
+    wanted = [paddle_outputs(tmp_path, {"x0": x})[0] for x in inputs]
+
+    def is_always_right(clone, x, want):
+        return all(np.allclose(clone.run([x])[0], want, atol=1e-4) for _ in range(200))
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(is_always_right, [model.clone() for _ in inputs], inputs, wanted))
 
 
 @pytest.mark.parametrize("own_stream", [False, True])

@@ -6,8 +6,10 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import onnx
 import onnxruntime as ort
 
+from converters.converted import OVERLAP_KEY
 from tests.models import load, onnx_model
 from tests.predictor.engines.gpu.stand_in.building import VARIABLE
 
@@ -15,8 +17,16 @@ cuda = ctypes.CDLL(os.environ[VARIABLE])
 cuda.stand_in_get.restype = ctypes.c_long
 _HOST_TO_DEVICE, _DEVICE_TO_DEVICE = 1, 3
 
+
+def overlapping(text):
+    """Marked as its rewrites would mark it, so that its clones do not take turns."""
+    model = onnx.load_from_string(onnx_model(text))
+    onnx.helper.set_model_props(model, {OVERLAP_KEY: "true"})
+    return model.SerializeToString()
+
+
 # Matrix products are real on the stand-in.
-DOUBLING = onnx_model("(float[N, 2] x) => (float[N, 2] y) <float[2, 2] w = {2, 0, 0, 2}> { y = MatMul(x, w) }")
+DOUBLING = overlapping("(float[N, 2] x) => (float[N, 2] y) <float[2, 2] w = {2, 0, 0, 2}> { y = MatMul(x, w) }")
 ENDLESS = onnx_model("""(float[N] x, int64 n) => (float[N] y) <bool go = {1}> {
     y = Loop(n, go, x) <body = step (int64 i, bool a, float[N] h) => (bool b, float[N] k) {
         b = Identity(a)

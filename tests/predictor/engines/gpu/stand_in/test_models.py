@@ -64,6 +64,7 @@ def test_a_paddle_model_gives_its_answer_and_takes_half_inputs(tmp_path):
     export(tmp_path, lambda x: x @ weight(w), x)
     model = load(tmp_path, GPU)
     np.testing.assert_allclose(model.run([x])[0], x @ w, atol=1e-5)
+    assert not model.engine._one_at_a_time
     assert model.engine.session.get_provider_options()[driver.CUDA]["use_tf32"] == "0"
     (result,) = load(tmp_path, (*GPU, PrecisionType.Half), "enable_low_precision_io").run([x.astype("float16")])
     assert (result.dtype, result.shape) == (np.float16, (2, 40))

@@ -21,6 +21,7 @@ from tests.predictor.engines.gpu.stand_in.machine import (
     Stream,
     count,
     on_gpu,
+    overlapping,
     pretend,
     reset,
     rows,
@@ -33,6 +34,35 @@ def test_clones_on_two_devices_get_their_own_answers():
     reset()
     assert wrong_answers([model.clone() for model in models for _ in range(4)], runs=500) == 0
     assert count("waits for 0") == count("waits for 1") == 0
+
+
+def through_a_sequence(outputs="", rest=""):
+    """Its copy of `x` lies in a buffer that the arena takes for free before the stream has come to it."""
+    return onnx_model(f"""(float[N, 2] x) => (float[N, 2] y {outputs})
+        <float[2, 2] w = {{2, 0, 0, 2}}, int64 first = {{0}}> {{
+        held = SequenceConstruct(x)
+        again = SequenceAt(held, first)
+        y = MatMul(again, w)
+        {rest}
+    }}""")
+
+
+def test_clones_take_turns_where_a_kernel_names_no_stream():
+    model = load(through_a_sequence(), ("enable_use_gpu", 100, 0), ("enable_gpu_kernels", False))
+    assert wrong_answers([model.clone() for _ in range(4)], runs=500) == 0
+
+
+def test_a_result_from_the_cpu_lands_in_no_buffer_that_is_in_use():
+    model = on_gpu(through_a_sequence(", float[N, 2] z", "z = Hardmax(x)"))
+    for value in (3, 4, 5):
+        y, z = model.run([rows(value, 512)])
+        assert (y == 2 * value).all() and (z == [1, 0]).all()
+    assert model.run([Foreign.of(rows(1))])[1].device.kind == "cuda"
+
+
+def test_an_output_may_be_an_input_or_a_constant():
+    model = on_gpu(onnx_model("(float[N, 2] x) => (float[N, 2] x, float[2] c) <float[2] c = {1, 2}> {}"))
+    assert [result.sum() for result in model.run([rows(5)])] == [20, 3]
 
 
 def test_a_binding_is_given_nothing_to_copy(monkeypatch):
@@ -96,7 +126,7 @@ def test_a_stream_lives_as_long_as_its_predictor_and_stays_in_its_process():
     ids=["cuDNN", "cuBLAS"],
 )
 def test_clones_on_the_users_stream_never_use_a_handle_at_once(graph):
-    model = on_gpu(onnx_model(graph), ("set_exec_stream", Stream()))
+    model = on_gpu(overlapping(graph), ("set_exec_stream", Stream()))
     pretend("microseconds in a handle", 2000)
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda _: model.clone().run([np.ones((1, 1, 4, 4), "f")]), range(40)))
