@@ -52,15 +52,20 @@ def test_what_cudas_own_kernels_get_wrong(tmp_path, name):
     assert_same(load(tmp_path, GPU).run(inputs), paddle_outputs(tmp_path, {f"x{k}": x for k, x in enumerate(inputs)}))
 
 
-@pytest.mark.parametrize("kernels", [False, True])
-def test_clones_get_their_own_answers_from_kernels_that_name_no_stream(tmp_path, kernels):
-    def network(x):
-        return paddle.nn.functional.softmax(paddle.einsum("ab,cb,cd->ad", x, x, x) / 100, axis=0)
+def careless(folder):
+    """Its kernels name no stream for their temporaries."""
+    softmax = paddle.nn.functional.softmax
+    export(folder, lambda x: softmax(paddle.einsum("ab,cb,cd->ad", x, x, x) / 100, axis=0), floats(300, 200))
+    return folder, (300, 200)
 
-    export(tmp_path, network, floats(300, 200))
-    model = load(tmp_path, GPU, ("enable_gpu_kernels", kernels))
-    inputs = [floats(300, 200, seed=seed) for seed in range(4)]
-    wanted = [paddle_outputs(tmp_path, {"x0": x})[0] for x in inputs]
+
+@pytest.mark.parametrize("kernels", [False, True])
+@pytest.mark.parametrize("is_careless", [False, True])
+def test_clones_get_their_own_answers(tmp_path, kernels, is_careless):
+    folder, shape = careless(tmp_path) if is_careless else (trained("rec"), (1, 3, 48, 160))
+    model = load(folder, GPU, ("enable_gpu_kernels", kernels))
+    inputs = [floats(*shape, seed=seed) for seed in range(4)]
+    wanted = [paddle_outputs(folder, {model.get_input_names()[0]: x})[0] for x in inputs]
 
     def is_always_right(clone, x, want):
         return all(np.allclose(clone.run([x])[0], want, atol=1e-4) for _ in range(200))

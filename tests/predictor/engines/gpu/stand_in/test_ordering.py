@@ -38,8 +38,8 @@ def test_clones_on_two_devices_get_their_own_answers():
 
 def through_a_sequence(outputs="", rest=""):
     """Its copy of `x` lies in a buffer that the arena takes for free before the stream has come to it."""
-    return onnx_model(f"""(float[N, 2] x) => (float[N, 2] y {outputs})
-        <float[2, 2] w = {{2, 0, 0, 2}}, int64 first = {{0}}> {{
+    return onnx_model(f"""(float[N, 2] x) => (float[N, 8] y {outputs})
+        <float[2, 8] w = {{{", ".join("1" * 16)}}}, int64 first = {{0}}> {{
         held = SequenceConstruct(x)
         again = SequenceAt(held, first)
         y = MatMul(again, w)
@@ -49,7 +49,8 @@ def through_a_sequence(outputs="", rest=""):
 
 def test_clones_take_turns_where_a_kernel_names_no_stream():
     model = load(through_a_sequence(), ("enable_use_gpu", 100, 0), ("enable_gpu_kernels", False))
-    assert wrong_answers([model.clone() for _ in range(4)], runs=500) == 0
+    pretend("microseconds in a handle", 500)
+    assert wrong_answers([model.clone() for _ in range(4)], runs=100) == 0
 
 
 def test_a_result_from_the_cpu_lands_in_no_buffer_that_is_in_use():
