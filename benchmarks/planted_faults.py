@@ -68,7 +68,8 @@ def effect(case: Path, source: PaddleSource) -> str:
         results = [runner.run(given) for given in feeds]
     except RunFailed:
         return "fails at run time"
-    pairs = [(got, samples[f"out{k}/{index}"]) for k in (0, 1) for index, got in enumerate(results[k])]
+    count = sum(key.startswith("out0/") for key in samples)  # Any further outputs hold LoD.
+    pairs = [(results[k][index], samples[f"out{k}/{index}"]) for k in (0, 1) for index in range(count)]
     return "silently wrong" if any(difference(*pair) for pair in pairs) else "still right"
 
 
