@@ -15,5 +15,6 @@ CASES = [
     ),
     _OnAGpu("scatter index_put put_along_axis", r"\[:\]=|shape", "threads write a repeated index in any order"),
     _OnAGpu("layer_norm", "huge", "the variance overflows"),
+    _OnAGpu("gumbel_softmax", r"\[:\]=", "no logit stands out, so the result is the noise"),
     _OnAGpu("conv2d_transpose roi_align lrn", "=-?inf|=nan", "kernels skip other terms that have a weight of 0"),
 ]
