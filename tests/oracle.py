@@ -197,4 +197,7 @@ def check(row):
         names = [item.name for item in session.get_inputs()]
         for inputs in (row.inputs, *row.more):
             feeds = {name: inputs[int(name[1:])] for name in names}
-            assert_same(session.run(None, feeds), paddle_outputs(folder, feeds))
+            assert_same(results := session.run(None, feeds), paddle_outputs(folder, feeds))
+            for declared, result in zip(session.get_outputs(), results):  # Later operators rely on these sizes.
+                sizes = zip(declared.shape, np.shape(result))
+                assert all(size == real for size, real in sizes if isinstance(size, int)), (declared, result.shape)

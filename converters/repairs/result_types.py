@@ -111,8 +111,22 @@ def _corrected(op: Op, index: int, kind: Type) -> Type:
 def _sizes_are_guesses(op: Op, source: TensorType, kind: TensorType) -> bool:
     if op.name in ("cumsum", "logcumsumexp"):  # Flattened, it is saved as a product in which two -1 cancel.
         return op.attrs["flatten"] and None in source.shape
+    if op.name == "edit_distance":  # Its distances are saved with the shape of the references.
+        return kind.rank > 1
+    if op.name == "expand" and kind.rank > source.rank:  # Paddle 2 lined the sizes up from the left.
+        return any(old is None and new is not None for old, new in zip(source.shape[::-1], kind.shape[::-1]))
+    if op.name == "matrix_nms":  # A row has two more numbers than a box.
+        return source.shape[-1] is None
+    if op.name == "matmul":
+        return any(_is_taken_for_one(_tensor(operand.type), kind) for operand in op.operands if operand)
     operands = (_tensor(operand.type) for operand in op.operands if operand and op.name in _MISCOUNTING)
     return any(operand and kind.shape.count(None) < operand.shape.count(None) for operand in operands)
+
+
+def _is_taken_for_one(factor: TensorType | None, product: TensorType) -> bool:
+    """Each size of a product's batch is saved as the larger of its factors', and 1 is larger than -1."""
+    batch = factor.shape[:-2] if factor else ()
+    return (None, 1) in zip(reversed(batch), reversed(product.shape[:-2]))
 
 
 def _inherited(op: Op, kind: Type, saved: dict[Value, Type]) -> Type:

@@ -126,6 +126,18 @@ def test_replace_placeholder_ranks(tmp_path, needed):
     assert_matches_paddle(tmp_path, -abs(X))
 
 
+def test_an_expand_may_be_saved_with_its_sizes_out_of_line(tmp_path):
+    def line_up_from_the_left(description):
+        for var in description.blocks[0].vars:
+            if len(dims := var.type.dense_tensor.tensor.dims) == 3:
+                dims[:] = [-1, 1, 3]
+
+    export(tmp_path, lambda x: x.expand([2, -1, 3]).mean(1), x := floats(4, 1), legacy=True)
+    edit_description(tmp_path, line_up_from_the_left)
+    assert fires("correct_result_types", tmp_path)
+    assert_matches_paddle(tmp_path, x)
+
+
 def test_a_batch_norm_called_twice_reads_its_saved_statistics(tmp_path):
     def twice(x):
         names = {"Scale": 0, "Bias": 1, "Mean": 2, "Variance": 3}

@@ -2,7 +2,7 @@ import numpy as np
 import paddle
 import pytest
 
-from tests.oracle import case, check, floats, ints, legacy_op
+from tests.oracle import case, check, floats, ints, legacy_op, weight
 
 
 def unique(x):
@@ -29,6 +29,10 @@ def ranks(a):
     return rank(a), rank(a + a.mT, hermitian=True), rank(a, 1.5), rank(a, paddle.to_tensor([0.5, 2.0]))
 
 
+def padded_transpose(x):
+    return paddle.nn.functional.conv2d_transpose(x, weight(floats(2, 3, 3, 3)), stride=2, padding=1, output_padding=1)
+
+
 def legacy(x):
     kth = legacy_op("kthvalue", {"X": x}, ("Out", "Indices"), ("float32", "float32"), k=2, axis=-1)
     return *kth, legacy_op("determinant", {"Input": x}) * 2
@@ -44,6 +48,7 @@ CASES = [
     case("truth_of_floats", lambda x: (x.all(1), x.any()), floats(2, 4).round() / 4),
     case("slogdet", lambda x: paddle.linalg.slogdet(x) * 2, floats(2, 3, 3), more=[(floats(1, 3, 3) * 0,)]),
     case("matrix_rank", ranks, LOW_RANK, dynamic=()),
+    case("padded_transpose", padded_transpose, floats(1, 2, 4, 5), dynamic=(2, 3)),
     case("legacy", legacy, floats(2, 3, 3), legacy=True),
 ]
 
