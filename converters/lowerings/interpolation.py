@@ -209,6 +209,8 @@ def _exact_scales(axes: list[_Axis]) -> list[float] | None:
         derived = (sizes.astype(np.float32) * np.float32(scale)).astype(np.int64)
         if np.any(derived != ((sizes * scale).astype(np.int64) if new_size is None else new_size)):
             return None
+        if size and int(size * float(np.float32(scale))) != derived[0]:  # ONNX's shape inference works in float64.
+            return None
         if scale != 1 and np.any((derived == sizes) & (sizes > 1)):  # Whether that is a copy depends on other axes.
             return None
         scales.append(scale)
