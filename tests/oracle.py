@@ -200,4 +200,4 @@ def check(row):
             assert_same(results := session.run(None, feeds), paddle_outputs(folder, feeds))
             for declared, result in zip(session.get_outputs(), results):  # Later operators rely on these sizes.
                 sizes = zip(declared.shape, np.shape(result))
-                assert all(size == real for size, real in sizes if isinstance(size, int)), (declared.shape, result.shape)
+                assert all(size == real for size, real in sizes if isinstance(size, int)), declared.shape
