@@ -84,7 +84,8 @@ def findings(prepared: Prepared) -> list[verdicts.Finding]:
         if want.outputs:  # The graph's last outputs may be LoD, which the engine attaches to the others.
             want = Outcome(want.outputs[: len(engine.outputs)])
         verdict, detail = verdicts.judge(got, want, prepared.operators)
-        if verdict == verdicts.DIFFERS and (reason := why_undefined(prepared.operators, mutation, detail, True)):
+        is_different = verdict == verdicts.DIFFERS
+        if is_different and (reason := why_undefined(prepared.operators, mutation, detail, on_a_gpu=True)):
             verdict, detail = verdicts.UNDEFINED, reason
         found.append(verdicts.Finding(prepared.name, prepared.operators, mutation, verdict, detail))
     return found

@@ -22,14 +22,22 @@ def runs_may_overlap(graph: ir.Graph) -> bool:
 def _is_careless(node: ir.Node) -> bool:
     if node.op_type in _ALWAYS_CARELESS:
         return True
-    if any(isinstance(value.type, ir.SequenceType) for value in node.outputs) or "Sequence" in node.op_type:
+    if "Sequence" in node.op_type:
+        return True
+    if any(isinstance(value.type, ir.SequenceType) for value in node.outputs):
         return True
     if node.op_type not in _CARELESS_OFF_THE_LAST_AXIS:
         return False
-    shape = node.outputs[0].shape
-    if node.attributes.get_int("axis", -1) not in (-1, shape and len(shape) - 1):
+    if not _is_on_the_last_axis(node):
         return True
     return _follows_a_transpose(node)
+
+
+def _is_on_the_last_axis(node: ir.Node) -> bool:
+    axis, shape = node.attributes.get_int("axis", -1), node.outputs[0].shape
+    if shape is None:
+        return axis == -1
+    return axis in (-1, len(shape) - 1)
 
 
 def _follows_a_transpose(node: ir.Node) -> bool:
